@@ -1,0 +1,14 @@
+"""Hyperlaunch: fine-tune open LLMs from one recipe, on a laptop, Slurm, EKS or SageMaker."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+__all__ = ["Run", "launch", "load", "plan"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that a job, which imports this package too, never loads the launcher's side.
+    if name in __all__:
+        return getattr(import_module("launcher.api"), name)
+    raise AttributeError(f"module 'launcher' has no attribute {name!r}")

@@ -1,0 +1,50 @@
+"""A run, found by its folder or name."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.backends import backend_named
+from launcher.backends.protocol import State, Status
+from launcher.recipe.compose import load
+from launcher.runs.folder import RunFolder
+from launcher.support.errors import Refusal, did_you_mean
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    submitted_now: bool = False  # False after a dry run, and where `launch` left an earlier run alone.
+
+    @classmethod
+    def find(cls, name_or_folder: str, overrides: Sequence[str] = (), config_dir: str | None = None) -> "Run":
+        """A run folder, or a name under the `base_results_dir` that the overrides and site settings give."""
+        folder = RunFolder(Path(name_or_folder).expanduser().absolute())
+        if folder.recipe_file.is_file():
+            return cls(folder)
+        base = Path(load(overrides, config_dir=config_dir, check_files=False).base_results_dir)
+        folder = RunFolder(base / name_or_folder)
+        if folder.recipe_file.is_file():
+            return cls(folder)
+        hint = did_you_mean(name_or_folder, (path.parent.name for path in base.glob("*/recipe.yaml")))
+        raise Refusal(f"{name_or_folder} is neither a run folder nor a run under {base}.{hint}")
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.name
+
+    def status(self) -> Status:
+        record = self.folder.record()
+        return backend_named(record.backend).status(self.folder, record) if record else Status(State.NOT_SUBMITTED)
+
+    def logs(self, *, follow: bool = False) -> Iterator[str]:
+        if record := self.folder.record():
+            yield from backend_named(record.backend).logs(self.folder, record, follow=follow)
+
+    def cancel(self) -> None:
+        if record := self.folder.record():
+            backend_named(record.backend).cancel(self.folder, record)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return self.folder.outputs().metrics()

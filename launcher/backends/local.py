@@ -1,0 +1,100 @@
+"""Run the job on this machine, as a child process."""
+
+import fcntl
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO
+
+from launcher.backends.job import ENTRY_MODULE, Job
+from launcher.backends.log_files import read_lines
+from launcher.backends.protocol import State, Status, Submitted
+from launcher.runs.folder import JobRecord, RunFolder
+from launcher.support.errors import Refusal
+from launcher.support.shipped import PACKAGE
+
+
+def require_training_packages() -> None:
+    if missing := [name for name in ("torch", "peft") if find_spec(name) is None]:
+        raise Refusal(
+            f"Running a model on this machine needs {' and '.join(missing)}. "
+            "Install the train extra: `pip install '.[train]'` in a clone of Hyperlaunch."
+        )
+
+
+def _log_file(folder: RunFolder) -> Path:
+    return folder.logs_dir / "job.log"
+
+
+def _is_running(folder: RunFolder) -> bool:
+    """A job holds a lock on its log for as long as it lives. Unlike a process id, a lock is never reused."""
+    try:
+        with _log_file(folder).open("rb") as log:
+            fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def _open_locked_log(folder: RunFolder) -> IO[bytes]:
+    log = _log_file(folder).open("ab")
+    fcntl.flock(log, fcntl.LOCK_EX)
+    return log
+
+
+class LocalBackend:
+    def preflight(self, job: Job) -> Job:
+        if job.config.recipes.node_range[0] > 1:
+            raise Refusal("recipes.trainer.num_nodes: the local backend has one node. Set it to 1, or pick a cluster.")
+        if not job.config.dry_run:
+            require_training_packages()
+        return job
+
+    def render(self, job: Job) -> dict[str, str]:
+        # -P keeps a `launcher` folder in the working directory from standing in for ours.
+        command = [sys.executable, "-P", "-m", ENTRY_MODULE, str(job.folder.recipe_file)]
+        lines = ["#!/bin/sh", *(f"export {name}={shlex.quote(value)}" for name, value in job.env.items())]
+        lines.append(f'export PYTHONPATH={shlex.quote(str(PACKAGE.parent))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+        return {"run.sh": "\n".join([*lines, f"exec {shlex.join(command)}", ""])}
+
+    def submit(self, job: Job, secrets: Mapping[str, str]) -> Submitted:
+        with _open_locked_log(job.folder) as log:
+            offset = log.tell()
+            process = subprocess.Popen(
+                ["/bin/sh", str(job.folder.launch_dir / "run.sh")],
+                env={**os.environ, **secrets},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        threading.Thread(target=process.wait, daemon=True).start()  # Leaves no zombie in a long-lived caller.
+        return Submitted(str(process.pid), {"log_offset": offset})
+
+    def status(self, folder: RunFolder, record: JobRecord) -> Status:
+        if _is_running(folder):
+            return Status(State.RUNNING)
+        outputs = folder.outputs()
+        progress, failure = outputs.progress(), outputs.failure()
+        if failure:
+            return Status(State.FAILED, f"{failure['error']} while {failure['phase']}: {failure['message']}")
+        if progress and progress.state in ("finished", "stopped"):
+            return Status(State(progress.state))
+        return Status(State.FAILED, "the job was killed, or could not start")
+
+    def logs(self, folder: RunFolder, record: JobRecord, *, follow: bool) -> Iterator[str]:
+        offset = record.details["log_offset"] if follow else 0
+        return read_lines(_log_file(folder), offset=offset, while_true=lambda: follow and _is_running(folder))
+
+    def cancel(self, folder: RunFolder, record: JobRecord) -> None:
+        if _is_running(folder):
+            with suppress(ProcessLookupError):
+                os.kill(int(record.id), signal.SIGTERM)

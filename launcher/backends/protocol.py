@@ -1,0 +1,53 @@
+"""What every backend does."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Protocol
+
+from launcher.backends.job import Job
+from launcher.runs.folder import JobRecord, RunFolder
+
+
+class State(StrEnum):
+    NOT_SUBMITTED = "not submitted"
+    PENDING = "pending"
+    RUNNING = "running"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    FINISHED = "finished"
+
+    @property
+    def is_active(self) -> bool:
+        return self in (State.PENDING, State.RUNNING)
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Submitted:
+    id: str
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Backend(Protocol):
+    def preflight(self, job: Job) -> Job:
+        """Do all the asking, and refuse what cannot work. A dry run asks no cluster and no AWS service."""
+
+    def render(self, job: Job) -> dict[str, str]:
+        """The files of launch/, by name. Pure."""
+
+    def submit(self, job: Job, secrets: Mapping[str, str]) -> Submitted:
+        """Send what stands in launch/."""
+
+    def status(self, folder: RunFolder, record: JobRecord) -> Status: ...
+
+    def logs(self, folder: RunFolder, record: JobRecord, *, follow: bool) -> Iterator[str]:
+        """The job's lines. With `follow`, those of the latest submission, until the job ends."""
+
+    def cancel(self, folder: RunFolder, record: JobRecord) -> None:
+        """Ask the job to save and stop."""

@@ -1,0 +1,61 @@
+"""The command line: one module for each verb, and all printing for people."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+
+from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Failure, Refusal, did_you_mean
+from launcher.support.logs import log_to, redact
+
+# Each verb is a module here with `run(arguments) -> int`, loaded only when it is asked for.
+VERBS = {
+    "list": "recipes and groups, filtered by words",
+    "show": "the resolved, validated config",
+    "diff": "keys that differ between two recipes or run folders",
+    "data": "the data as the model will see it",
+    "plan": "whether a job fits, how long it takes and what it costs",
+    "status": "the state of one run, or of all",
+    "logs": "a run's log",
+    "cancel": "ask a run to save and stop",
+    "resume": "continue an unfinished run",
+    "fetch": "bring a remote run's metrics and model into its run folder",
+    "generate": "try a run's tuned model",
+    "export": "write a run's merged weights",
+}
+_EXIT_INTERRUPTED = 130
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else ""
+    if first in VERBS:
+        return int(import_module(f"{__name__}.{first}").run(arguments[1:]))
+    if first.isalpha():
+        raise Refusal(f"{first!r} is neither a command nor KEY=VALUE.{did_you_mean(first, VERBS)} See --help.")
+    return int(import_module(f"{__name__}.launch").run(arguments))
+
+
+def _report(error: Exception, lines: Sequence[str]) -> None:
+    if os.environ.get("HYDRA_FULL_ERROR") == "1":
+        print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
+    for line in lines:
+        print(f"error: {redact(line)}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    log_to(sys.stderr)
+    try:
+        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except Refusal as refusal:
+        _report(refusal, refusal.problems)
+        return EXIT_REFUSED
+    except Failure as failure:
+        _report(failure, [str(failure)])
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return _EXIT_INTERRUPTED
+    except Exception as error:
+        _report(error, [f"{type(error).__name__}: {error}. HYDRA_FULL_ERROR=1 shows where."])
+    return EXIT_FAILED

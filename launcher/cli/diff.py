@@ -1,0 +1,35 @@
+"""`hyperlaunch diff A B`."""
+
+import json
+from typing import Any
+
+from launcher.api import Run, load
+from launcher.cli.arguments import print_json, verb_parser
+from launcher.recipe.keys import differences
+from launcher.support.errors import Refusal
+
+
+def _settings(name: str, config_dir: str | None) -> dict[str, Any]:
+    try:
+        config = Run.find(name, config_dir=config_dir).folder.config()
+    except Refusal as not_a_run:
+        try:
+            config = load([f"recipes={name}"], config_dir=config_dir, check_files=False)
+        except Refusal as not_a_recipe:
+            raise Refusal(*not_a_run.problems, *not_a_recipe.problems) from not_a_recipe
+    return config.model_dump(mode="json")
+
+
+def run(arguments: list[str]) -> int:
+    parser = verb_parser("diff", json_flag=True)
+    parser.add_argument("sides", nargs=2, metavar="A", help="a recipe's name or file, or a run's name or folder")
+    options = parser.parse_intermixed_args(arguments)
+    changes = differences(*(_settings(name, options.config_dir) for name in options.sides))
+    if options.json:
+        print_json(changes)
+        return 0
+    for key, values in changes.items():
+        print(f"{key}: {' -> '.join(json.dumps(value, ensure_ascii=False) for value in values)}")
+    if not changes:
+        print("No differences.")
+    return 0

@@ -1,0 +1,90 @@
+"""`hyperlaunch [OVERRIDES]`: compose, check, plan, render and submit."""
+
+import argparse
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from launcher import __version__
+from launcher.api import Run, launch, load
+from launcher.backends.protocol import State
+from launcher.cli import VERBS
+from launcher.cli.arguments import add_config_dir, add_overrides
+from launcher.cli.following import show_lines
+from launcher.cli.show import print_config
+from launcher.recipe.overrides import expand_sweep
+from launcher.recipe.schema import Config
+from launcher.support.errors import Failure
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hyperlaunch",
+        usage="hyperlaunch [COMMAND] [KEY=VALUE ...]",
+        description="Fine-tune an open LLM from a recipe. With no command: check, plan and launch.\n\n"
+        "  hyperlaunch recipes.data.train=chats.jsonl model=smollm2_135m tuning=lora cluster=local",
+        epilog="commands:\n" + "\n".join(f"  {verb:<10}{summary}" for verb, summary in VERBS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add_overrides(parser)
+    add_config_dir(parser)
+    parser.add_argument("--multirun", "-m", action="store_true", help="one run for each combination of KEY=A,B")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the config and launch nothing")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    parser.add_argument("--version", action="version", version=__version__)
+    return parser
+
+
+@contextmanager
+def _signals_cancel(run: Run) -> Iterator[None]:
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+    earlier = [signal.signal(number, lambda *_: run.cancel()) for number in signals]
+    try:
+        yield
+    finally:
+        for number, handler in zip(signals, earlier, strict=True):
+            signal.signal(number, handler)
+
+
+def see_through(run: Run, config: Config) -> None:
+    """Say what became of a launch. A job on this machine is followed to its end."""
+    if config.dry_run:
+        print(f"Dry run: nothing was submitted. See {run.folder.launch_dir}")
+    elif not run.submitted_now:
+        print(f"{run.folder.path} is {run.status().state} already. To start it again, add fresh=true.")
+    elif config.cluster.type == "local":
+        print(f"Run folder: {run.folder.path}", flush=True)
+        with _signals_cancel(run):
+            show_lines(run.logs(follow=True))
+        status = run.status()
+        if status.state is State.STOPPED:
+            raise Failure(f"{run.name} stopped before its end. The same command continues it.")
+        if status.state is not State.FINISHED:
+            raise Failure(f"{run.name} failed: {status.reason}")
+
+
+def _sweep(runs: list[list[str]], configs: list[Config]) -> None:
+    failures = []
+    for overrides, config in zip(runs, configs, strict=True):
+        swept = [override for override in overrides if not all(override in other for other in runs)]
+        launched = launch(config, swept=swept)
+        try:
+            see_through(launched, config)
+        except Failure as failure:
+            failures.append(str(failure))
+            if launched.status().state is State.STOPPED:
+                break
+    if failures:
+        raise Failure("\n".join(failures))
+
+
+def run(arguments: list[str]) -> int:
+    options = _parser().parse_intermixed_args(arguments)
+    runs = expand_sweep(options.overrides) if options.multirun else [options.overrides]
+    if options.cfg:
+        for overrides in runs:
+            print_config(overrides, options.config_dir, resolve=options.resolve)
+    else:
+        # Every run is validated before the first one starts.
+        _sweep(runs, [load(overrides, config_dir=options.config_dir) for overrides in runs])
+    return 0

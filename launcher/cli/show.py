@@ -1,0 +1,38 @@
+"""`hyperlaunch show`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from launcher.cli.arguments import add_overrides, print_json, verb_parser
+from launcher.recipe.compose import draft_config, finish
+from launcher.recipe.keys import flatten, set_key
+from launcher.recipe.secrets import secret_keys
+from launcher.recipe.yaml_files import to_yaml
+from launcher.support.logs import MASK
+
+
+def _shown(overrides: Sequence[str], config_dir: str | None, *, resolve: bool) -> dict[str, Any]:
+    draft = draft_config(overrides, config_dir)
+    tree = finish(draft, check_files=False).model_dump(mode="json")
+    if not resolve:
+        for key, value in flatten(draft.tree).items():
+            if isinstance(value, str) and "${" in value:
+                set_key(tree, key, value)
+    for key in secret_keys(tree):
+        set_key(tree, key, MASK)
+    return tree
+
+
+def print_config(overrides: Sequence[str], config_dir: str | None, *, resolve: bool = True) -> None:
+    print(to_yaml(_shown(overrides, config_dir, resolve=resolve)), end="")
+
+
+def run(arguments: list[str]) -> int:
+    parser = verb_parser("show", json_flag=True)
+    add_overrides(parser)
+    options = parser.parse_intermixed_args(arguments)
+    if options.json:
+        print_json(_shown(options.overrides, options.config_dir, resolve=True))
+    else:
+        print_config(options.overrides, options.config_dir)
+    return 0

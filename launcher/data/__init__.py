@@ -1,0 +1,1 @@
+"""Files, to examples, to tokens with loss masks. Nothing here needs torch."""

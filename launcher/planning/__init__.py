@@ -1,0 +1,1 @@
+"""Hardware, memory, time and cost. Turns each `auto` into a value."""

@@ -1,0 +1,1 @@
+"""Recipes: composition with Hydra, validation with pydantic, and their saved form."""

@@ -1,0 +1,103 @@
+"""Dotted keys: which exist in the schema, and reading and writing them in nested dictionaries."""
+
+from collections.abc import Iterator, Mapping
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from pydantic import BaseModel
+
+from launcher.recipe.schema import Config
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, without `Annotated` wrappers."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if origin in (Union, UnionType):
+        return [member for argument in get_args(annotation) for member in alternatives(argument)]
+    return [annotation]
+
+
+def is_section(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
+
+
+def _child_types(annotation: Any, part: str) -> list[Any]:
+    if annotation is Any:
+        return [Any]
+    if is_section(annotation):
+        return alternatives(annotation.model_fields[part].annotation) if part in annotation.model_fields else []
+    if get_origin(annotation) is dict or (get_origin(annotation) is list and part.isdigit()):
+        return alternatives(get_args(annotation)[-1])
+    return []
+
+
+def split_key(key: str) -> list[str]:
+    """The parts of a dotted key. A name in a map of texts may have dots of its own, as Kubernetes labels do."""
+    parts, types = key.split("."), [Config]
+    for index, part in enumerate(parts):
+        if any(get_origin(member) is dict and get_args(member)[-1] is str for member in types):
+            return [*parts[:index], ".".join(parts[index:])]
+        types = [child for member in types for child in _child_types(member, part)]
+    return parts
+
+
+def types_at(key: str) -> list[Any]:
+    """The types that a key may hold under any cluster or technique; none if the key is unknown."""
+    types: list[Any] = [Config]
+    for part in split_key(key):
+        types = [child for member in types for child in _child_types(member, part)]
+    return types
+
+
+def all_keys(section: Any = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for member in filter(is_section, alternatives(field.annotation)):
+            yield from all_keys(member, f"{prefix}{name}.")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat
+
+
+def differences(left: Mapping[str, Any], right: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The keys whose values differ, each with both values."""
+    old, new = flatten(left), flatten(right)
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key, making the levels above it. A number is a list index, and may be one past the end."""
+    parts = split_key(key)
+    node: Any = tree
+    for depth, part in enumerate(parts):
+        slot: int | str = part
+        if isinstance(node, list):
+            if not part.isdigit() or int(part) > len(node):
+                raise ValueError(f"{'.'.join(parts[:depth])} is a list of {len(node)}; the next index is {len(node)}")
+            slot = int(part)
+            node.extend([None] * (slot + 1 - len(node)))
+        if depth == len(parts) - 1:
+            node[slot] = value
+            return
+        child = node[slot] if isinstance(node, list) else node.get(slot)
+        if not isinstance(child, dict | list):
+            holds_list = any(get_origin(member) is list for member in types_at(".".join(parts[: depth + 1])))
+            node[slot] = ([] if child is None else [child]) if holds_list else {}
+        node = node[slot]
+
+
+def delete_key(tree: dict[str, Any], key: str) -> None:
+    *parents, last = split_key(key)
+    node: Any = tree
+    for part in parents:
+        node = node.get(part) if isinstance(node, dict) else None
+    if isinstance(node, dict):
+        node.pop(last, None)
+    elif isinstance(node, list) and last.isdigit() and int(last) < len(node):
+        del node[int(last)]

@@ -1,0 +1,37 @@
+"""A resolved config as a file: the run folder's recipe.yaml, which is also what a job is started with."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from launcher.recipe.keys import set_key
+from launcher.recipe.schema import Config
+from launcher.recipe.secrets import take_secrets
+from launcher.recipe.validation import validate
+from launcher.recipe.yaml_files import read_yaml, to_yaml
+from launcher.support.files import FORMAT_VERSION, without_version
+
+# These say what one command should do, not what the run is.
+_ONE_COMMAND_ONLY = {"dry_run", "launch_json", "force", "fresh"}
+
+
+def saved_text(config: Config) -> str:
+    return to_yaml({"format_version": FORMAT_VERSION, **config.model_dump(mode="json", exclude=_ONE_COMMAND_ONLY)})
+
+
+def read_saved(path: Path) -> Config:
+    tree = without_version(read_yaml(path), path)
+    typed_secrets = take_secrets(tree)
+    config = validate(tree)
+    config._typed_secrets = typed_secrets
+    return config
+
+
+def changed(config: Config, values: Mapping[str, Any]) -> Config:
+    """A validated copy with new values at some dotted keys."""
+    tree = config.model_dump(mode="json")
+    for key, value in values.items():
+        set_key(tree, key, value)
+    copy = validate(tree)
+    copy._typed_secrets = config._typed_secrets
+    return copy

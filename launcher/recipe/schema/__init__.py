@@ -1,0 +1,5 @@
+"""The typed config. Each field's documentation stands beside it."""
+
+from launcher.recipe.schema.config import Config, Recipe
+
+__all__ = ["Config", "Recipe"]

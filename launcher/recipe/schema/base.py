@@ -1,0 +1,67 @@
+"""What the schema's sections share."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
+
+Auto = Literal["auto"]
+
+# In a field's `Annotated`: the key changes speed, memory or logging, never the trained model.
+KEEPS_RESULT = "keeps the result"
+# `builtin:NAME` is a file in recipes_collection, wherever the package is installed.
+BUILTIN = "builtin:"
+
+
+class Section(BaseModel):
+    """Values arrive as the text that was typed; each field's type decides what the text means."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+        defer_build=True,
+    )
+
+    def unused_keys(self) -> dict[str, str]:
+        """Keys of this section that the other settings leave without effect, each with the reason."""
+        return {}
+
+
+def must_exist(info: ValidationInfo) -> bool:
+    """Whether the job will run on this machine, so that a missing input is an error now."""
+    return bool(info.context and info.context.get("files_must_exist"))
+
+
+def absolute(path: str) -> str:
+    # Not `resolve`: a symbolic link such as /fsx may lead elsewhere on the compute nodes.
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+
+
+def exists(path: str) -> bool:
+    # Unlike Path.exists, this is False for text that is too long to be a path.
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111
+
+
+def input_path(path: str, info: ValidationInfo) -> str:
+    """Absolute where the file is on this machine; otherwise as typed, since it may exist only on the cluster."""
+    if exists(path):
+        return absolute(path)
+    if must_exist(info):
+        raise ValueError(f"{path} does not exist (looked in {Path(absolute(path)).parent})")
+    return path
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def shipped_or_input_path(path: str, info: ValidationInfo) -> str:
+    return path if path.startswith(BUILTIN) else input_path(path, info)
+
+
+ShippedOrInputPath = Annotated[str, AfterValidator(shipped_or_input_path)]

@@ -1,0 +1,107 @@
+"""The whole config, and the recipe within it."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
+
+from launcher.recipe.schema.base import KEEPS_RESULT, Section, absolute
+from launcher.recipe.schema.cluster import Cluster
+from launcher.recipe.schema.data import Data
+from launcher.recipe.schema.hardware import Hardware
+from launcher.recipe.schema.model import Model, Tuning
+from launcher.recipe.schema.technique import Technique
+from launcher.recipe.schema.training import ElasticPolicy, ExpManager, Trainer, Training
+
+_LONGEST_NAME_BYTES = 200  # File systems allow 255, and a hash or a date may be added.
+
+
+def _folder_name(name: str) -> str:
+    if not name.strip() or name.startswith(".") or re.search(r"[/\\\x00-\x1f]", name):
+        raise ValueError("must be one folder's name, with no slash and no leading dot; base_results_dir sets the place")
+    if len(name.encode()) > _LONGEST_NAME_BYTES:
+        raise ValueError(f"must be at most {_LONGEST_NAME_BYTES} bytes long")
+    return name
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("a variable's name has only letters, digits and _, and does not start with a digit")
+    return name
+
+
+RunName = Annotated[str, AfterValidator(_folder_name)]
+
+
+class RunSettings(Section):
+    name: Annotated[RunName | None, KEEPS_RESULT] = None
+    """The run folder's name. By default `name_prefix` and a hash of what decides the result."""
+    name_prefix: Annotated[RunName | None, KEEPS_RESULT] = None
+    """How the default name starts. By default the model, technique and tuning."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Fixes the order of the examples and the adapters' first weights."""
+    fresh_at: Annotated[str | None, KEEPS_RESULT] = None
+    """Filled in by `fresh=true`. The job sets aside outputs from before this time."""
+
+
+class Recipe(Section):
+    run: RunSettings = RunSettings()
+    model: Model
+    tuning: Tuning
+    technique: Technique
+    data: Data = Data()
+    training: Training = Training()
+    trainer: Annotated[Trainer, KEEPS_RESULT] = Trainer()
+    exp_manager: Annotated[ExpManager, KEEPS_RESULT] = ExpManager()
+    elastic_policy: Annotated[ElasticPolicy, KEEPS_RESULT] = ElasticPolicy()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.training.cpu_offload is True and self.trainer.strategy == "ddp":
+            raise ValueError("training.cpu_offload needs sharding: set recipes.trainer.strategy=fsdp")
+        fewest, most = self.node_range
+        if fewest > most:
+            raise ValueError("elastic_policy.min_nodes is above trainer.num_nodes: set elastic_policy.max_nodes")
+        return self
+
+    @property
+    def node_range(self) -> tuple[int, int]:
+        """The fewest and the most nodes that the job runs on."""
+        policy, nodes = self.elastic_policy, self.trainer.num_nodes
+        return (policy.min_nodes, policy.max_nodes or nodes) if policy.is_elastic else (nodes, nodes)
+
+    def unused_keys(self) -> dict[str, str]:
+        unused = {}
+        if not self.tuning.uses_adapters:
+            unused["exp_manager.merge"] = "full tuning already writes whole weights to model/"
+        if self.data.val is None and not self.data.val_fraction:
+            unused["training.val_steps"] = "there is no validation data"
+        return unused
+
+
+class Config(Section):
+    recipes: Recipe
+    cluster: Cluster
+    instance_type: str | None = None
+    """The machine type, such as `p5.48xlarge`, with or without `ml.`."""
+    hardware: Hardware = Hardware()
+    container: str | None = None
+    """The image that a cluster runs the job in."""
+    base_results_dir: Annotated[str, AfterValidator(absolute)] = Field("results", min_length=1, validate_default=True)
+    """The folder that holds the run folders."""
+    env_vars: dict[Annotated[str, AfterValidator(_variable_name)], str] = Field(default_factory=dict)
+    """Environment variables for the job. One whose name marks it as a secret is never written down."""
+    dry_run: bool = False
+    """Write the run folder with what would be submitted, and submit nothing."""
+    launch_json: bool = False
+    """Write the whole submission as one `launch.json`, and submit nothing."""
+    force: bool = False
+    """Launch although the plan says that the job does not fit."""
+    fresh: bool = False
+    """Set an earlier run of this name aside and start again."""
+
+    # Secrets typed into the recipe, by the name of the variable that saved files refer to.
+    _typed_secrets: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def unused_keys(self) -> dict[str, str]:
+        return {"container": "the local backend uses this Python environment"} if self.cluster.type == "local" else {}

@@ -1,0 +1,96 @@
+"""From a composed tree to a `Config`, with every problem reported at once under its dotted key."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from launcher.recipe.catalog import GROUPS
+from launcher.recipe.keys import all_keys, flatten, types_at
+from launcher.recipe.schema import Config
+from launcher.recipe.schema.base import Section
+from launcher.support.errors import Refusal, did_you_mean
+
+_CHOSEN_BY = {"cluster": "type", "recipes.technique": "name"}
+
+
+def unknown_key(key: str) -> str:
+    """The error for a key that the schema lacks, with the likeliest intended ones."""
+    known = sorted({*all_keys(), *GROUPS})
+    parent, _, name = key.rpartition(".")
+    elsewhere = [other for other in known if other.endswith(f".{key}")] or [
+        other for other in known if other.rpartition(".")[2] == name
+    ]
+    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == parent]
+    if elsewhere:
+        return f"{key}: unknown key. Did you mean {' or '.join(elsewhere[:3])}?"
+    if hint := did_you_mean(name, siblings, limit=1):
+        return f"{key}: unknown key.{hint.replace('mean ', f'mean {parent}.') if parent else hint}"
+    return f"{key}: unknown key.{did_you_mean(key, known, limit=1)}"
+
+
+def _key_of(error: ErrorDetails, tree: dict[str, Any]) -> str:
+    """The error's place, without the names of union members that pydantic puts into it."""
+    parts: list[str] = []
+    node: Any = tree
+    location = list(error["loc"])
+    while location:
+        part = location.pop(0)
+        if (isinstance(node, dict) and part in node) or (isinstance(node, list) and isinstance(part, int)):
+            node = node[part]
+            parts.append(str(part))
+            if ".".join(parts) in _CHOSEN_BY and location:
+                location.pop(0)
+        elif error["type"] == "missing" and not location:
+            parts.append(str(part))
+    return ".".join(parts)
+
+
+def _describe(key: str, errors: list[ErrorDetails], tree: dict[str, Any]) -> Iterator[str]:
+    first = errors[0]
+    if first["type"] == "extra_forbidden":
+        chooser = next((place for place in _CHOSEN_BY if key.startswith(f"{place}.")), None)
+        if chooser and types_at(key):
+            chosen = flatten(tree)[f"{chooser}.{_CHOSEN_BY[chooser]}"]
+            group = chooser.rpartition(".")[2]
+            yield f"{key}: {group}={chosen} has no such key. Choose the {group} that it belongs to, or remove it."
+        else:
+            leaves = flatten(first["input"], f"{key}.") if isinstance(first["input"], dict) else {}
+            yield from map(unknown_key, leaves or [key])
+    elif first["type"] == "missing":
+        yield f"{key}: required. Add {key}=VALUE."
+    elif own := [error for error in errors if error["type"] == "value_error"]:
+        yield f"{key or 'config'}: {own[0]['msg'].removeprefix('Value error, ')}."
+    else:
+        expected = dict.fromkeys(error["msg"].partition(", unable")[0].removeprefix("Input ") for error in errors)
+        options = [str(o) for member in types_at(key) if get_origin(member) is Literal for o in get_args(member)]
+        given = first["input"]
+        # A whole section is not echoed: it may hold a misplaced secret.
+        shown = "" if isinstance(given, dict | list) else f"; got {str(given)[:80]!r}"
+        sentence = " or ".join(expected).replace(" or should be ", " or ")
+        yield f"{key}: {sentence}{shown}.{did_you_mean(str(given), options, limit=1)}"
+
+
+def validate(tree: dict[str, Any], *, files_must_exist: bool = False) -> Config:
+    try:
+        return Config.model_validate(tree, context={"files_must_exist": files_must_exist})
+    except ValidationError as invalid:
+        by_key = defaultdict(list)
+        for error in invalid.errors():
+            by_key[_key_of(error, tree)].append(error)
+    # Where a value may be one item or a list, the error in the list's item is the one that helps.
+    deepest = [key for key in by_key if not any(other.startswith(f"{key}.") for other in by_key)]
+    raise Refusal(*(problem for key in deepest for problem in _describe(key, by_key[key], tree)))
+
+
+def unused_settings(section: Section, prefix: str = "") -> Iterator[str]:
+    """A line for each key that was changed from its default and has no effect."""
+    changed = flatten(section.model_dump(exclude_defaults=True))
+    for key, reason in section.unused_keys().items():
+        if any(name == key or name.startswith(f"{key}.") for name in changed):
+            yield f"{prefix}{key} has no effect: {reason}."
+    for name, value in section:
+        if isinstance(value, Section):
+            yield from unused_settings(value, f"{prefix}{name}.")

@@ -1,0 +1,1 @@
+"""The run folder: its record, and what the job writes."""

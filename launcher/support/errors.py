@@ -1,0 +1,27 @@
+"""The errors that users see. Each is a few lines that name the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_FAILED = 1
+EXIT_REFUSED = 2
+EXIT_STOPPED = 75  # EX_TEMPFAIL: the job saved on a signal, and the same command continues it.
+
+
+class Refusal(ValueError):
+    """Bad input, with every problem found so far."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+class Failure(RuntimeError):
+    """A submission or a job failed."""
+
+
+def did_you_mean(word: str, choices: Iterable[str], limit: int = 3) -> str:
+    """A sentence to append to an error, with a leading space; empty where nothing is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=limit)
+    return f" Did you mean {' or '.join(by_lower_case[match] for match in close)}?" if close else ""

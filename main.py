@@ -1,0 +1,8 @@
+"""The same program as the `hyperlaunch` command."""
+
+import sys
+
+from launcher.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

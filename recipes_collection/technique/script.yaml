@@ -1,0 +1,3 @@
+# @package recipes.technique
+name: script
+entry_script: builtin:all_reduce

@@ -1,0 +1,2 @@
+# @package recipes.tuning
+method: lora
