@@ -76,7 +76,7 @@ def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
     parts = split_key(key)
     node: Any = tree
     for depth, part in enumerate(parts):
-        slot: int | str = part
+        slot: Any = part
         if isinstance(node, list):
             if not part.isdigit() or int(part) > len(node):
                 raise ValueError(f"{'.'.join(parts[:depth])} is a list of {len(node)}; the next index is {len(node)}")

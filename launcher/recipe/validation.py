@@ -35,7 +35,7 @@ def _key_of(error: ErrorDetails, tree: dict[str, Any]) -> str:
     """The error's place, without the names of union members that pydantic puts into it."""
     parts: list[str] = []
     node: Any = tree
-    location = list(error["loc"])
+    location: list[Any] = list(error["loc"])
     while location:
         part = location.pop(0)
         if (isinstance(node, dict) and part in node) or (isinstance(node, list) and isinstance(part, int)):

@@ -38,7 +38,7 @@ class RunSettings(Section):
     """The run folder's name. By default `name_prefix` and a hash of what decides the result."""
     name_prefix: Annotated[RunName | None, KEEPS_RESULT] = None
     """How the default name starts. By default the model, technique and tuning."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Fixes the order of the examples and the adapters' first weights."""
     fresh_at: Annotated[str | None, KEEPS_RESULT] = None
     """Filled in by `fresh=true`. The job sets aside outputs from before this time."""
@@ -87,7 +87,9 @@ class Config(Section):
     hardware: Hardware = Hardware()
     container: str | None = None
     """The image that a cluster runs the job in."""
-    base_results_dir: Annotated[str, AfterValidator(absolute)] = Field("results", min_length=1, validate_default=True)
+    base_results_dir: Annotated[str, AfterValidator(absolute)] = Field(
+        default="results", min_length=1, validate_default=True
+    )
     """The folder that holds the run folders."""
     env_vars: dict[Annotated[str, AfterValidator(_variable_name)], str] = Field(default_factory=dict)
     """Environment variables for the job. One whose name marks it as a secret is never written down."""

@@ -32,11 +32,11 @@ class Data(Section):
     """The training data."""
     val: Source | list[Source] | None = None
     """The validation data."""
-    val_fraction: float = Field(0.0, ge=0, lt=1)
+    val_fraction: float = Field(default=0.0, ge=0, lt=1)
     """The share of the training data to hold out for validation."""
-    max_length: int = Field(2048, ge=2, le=2**24)
+    max_length: int = Field(default=2048, ge=2, le=2**24)
     """The most tokens in one example."""
-    limit: int | None = Field(None, ge=1)
+    limit: int | None = Field(default=None, ge=1)
     """Use only the first N training records."""
     system_prompt: str | None = None
     """A system turn for conversations that have none."""

@@ -8,17 +8,17 @@ from launcher.recipe.schema.base import Section
 class Hardware(Section):
     gpu: str | None = None
     """The GPU's name."""
-    gpu_count: int | None = Field(None, ge=0)
+    gpu_count: int | None = Field(default=None, ge=0)
     """GPUs in each node."""
-    gpu_memory_mib: int | None = Field(None, gt=0)
+    gpu_memory_mib: int | None = Field(default=None, gt=0)
     """Memory of one GPU, as nvidia-smi shows it."""
-    bf16_tflops: float | None = Field(None, gt=0)
+    bf16_tflops: float | None = Field(default=None, gt=0)
     """Dense bfloat16 peak of one GPU."""
-    vcpus: int | None = Field(None, gt=0)
+    vcpus: int | None = Field(default=None, gt=0)
     """CPU threads in each node."""
-    host_ram_gib: float | None = Field(None, gt=0)
+    host_ram_gib: float | None = Field(default=None, gt=0)
     """Host memory of each node."""
-    efa_interfaces: int | None = Field(None, ge=0)
+    efa_interfaces: int | None = Field(default=None, ge=0)
     """EFA devices in each node."""
-    usd_per_hour: float | None = Field(None, ge=0)
+    usd_per_hour: float | None = Field(default=None, ge=0)
     """What you pay for one node."""

@@ -39,13 +39,13 @@ class Model(Section):
 class Tuning(Section):
     method: Literal["full", "lora", "qlora", "dora"]
     """Train every weight, or adapters: LoRA, LoRA on a 4-bit base, or DoRA."""
-    rank: int = Field(16, ge=1, le=4096)
+    rank: int = Field(default=16, ge=1, le=4096)
     """Rank of the adapters."""
-    alpha: float = Field(32.0, gt=0)
+    alpha: float = Field(default=32.0, gt=0)
     """The adapters' output is scaled by alpha / rank."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on the adapters' input. Above 0, the result depends on the layout."""
-    target_modules: Annotated[list[str], BeforeValidator(as_list)] = Field([ALL_LINEAR], min_length=1)
+    target_modules: Annotated[list[str], BeforeValidator(as_list)] = Field(default=[ALL_LINEAR], min_length=1)
     """Names of the layers that get adapters, such as `[q_proj,v_proj]`. By default all but the output head."""
 
     @property

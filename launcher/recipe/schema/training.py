@@ -11,9 +11,9 @@ from launcher.support.s3 import is_s3
 class Training(Section):
     global_batch_size: PositiveInt = 16
     """Examples in each optimizer step, over all processes. It need not divide by anything."""
-    learning_rate: float = Field(2e-4, gt=0, le=1)
+    learning_rate: float = Field(default=2e-4, gt=0, le=1)
     """The peak learning rate."""
-    epochs: float = Field(1.0, gt=0)
+    epochs: float = Field(default=1.0, gt=0)
     """Passes over the data; a fraction is allowed."""
     max_steps: PositiveInt | None = None
     """Train for exactly this many steps, in place of `epochs`."""
@@ -21,23 +21,23 @@ class Training(Section):
     """Shuffle the examples anew for each epoch, by the run's seed."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after the warm-up."""
-    warmup_ratio: float = Field(0.03, ge=0, le=1)
+    warmup_ratio: float = Field(default=0.03, ge=0, le=1)
     """The share of the steps over which the learning rate rises."""
     warmup_steps: NonNegativeInt | None = None
     """The number of such steps, in place of `warmup_ratio`."""
-    min_learning_rate_ratio: float = Field(0.1, ge=0, le=1)
+    min_learning_rate_ratio: float = Field(default=0.1, ge=0, le=1)
     """Where the schedule ends, as a share of the peak."""
     optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
     """`adamw_8bit` keeps its state in a quarter of the memory; its rounding depends on the layout."""
-    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    adam_beta1: float = Field(default=0.9, ge=0, lt=1)
     """Decay of AdamW's mean."""
-    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    adam_beta2: float = Field(default=0.999, ge=0, lt=1)
     """Decay of AdamW's variance."""
-    adam_epsilon: float = Field(1e-8, gt=0)
+    adam_epsilon: float = Field(default=1e-8, gt=0)
     """Added to AdamW's denominator."""
-    weight_decay: float = Field(0.0, ge=0, le=1)
+    weight_decay: float = Field(default=0.0, ge=0, le=1)
     """Decoupled weight decay, on matrices only."""
-    max_grad_norm: float = Field(1.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, ge=0)
     """Clip the gradient to this norm; 0 turns clipping off."""
     micro_batch_tokens: Annotated[PositiveInt | Auto, KEEPS_RESULT] = "auto"
     """The most tokens in one pass through the model. A longer example gets a pass of its own."""
@@ -68,7 +68,7 @@ class Trainer(Section):
     """Replicate the model, shard it over all processes, or shard it within groups that replicate each other."""
     shard_size: PositiveInt | Auto = "auto"
     """Processes in each `hsdp` group. `auto` is one node."""
-    timeout_minutes: float = Field(30.0, gt=0)
+    timeout_minutes: float = Field(default=30.0, gt=0)
     """How long a process waits for the others before the job fails."""
 
     def unused_keys(self) -> dict[str, str]:
@@ -82,7 +82,7 @@ class ExpManager(Section):
     """A folder or `s3://` prefix for checkpoints, which every node must reach. By default `checkpoints/` there."""
     save_steps: NonNegativeInt = 0
     """Save a checkpoint every N steps; 0 turns this off."""
-    save_minutes: float = Field(10.0, ge=0)
+    save_minutes: float = Field(default=10.0, ge=0)
     """Save a checkpoint when this long has passed since the last; 0 turns this off."""
     keep_checkpoints: PositiveInt = 2
     """How many of the latest checkpoints stay."""
