@@ -1,0 +1,2 @@
+# @package recipes.model
+name_or_path: arcee-ai/arcee-lite

@@ -1,0 +1,2 @@
+# @package recipes.model
+name_or_path: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B

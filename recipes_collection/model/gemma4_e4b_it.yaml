@@ -1,0 +1,2 @@
+# @package recipes.model
+name_or_path: google/gemma-4-E4B-it

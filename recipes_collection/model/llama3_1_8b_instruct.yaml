@@ -1,0 +1,2 @@
+# @package recipes.model
+name_or_path: meta-llama/Llama-3.1-8B-Instruct

@@ -1,0 +1,2 @@
+# @package recipes.model
+name_or_path: meta-llama/Meta-Llama-3-70B-Instruct

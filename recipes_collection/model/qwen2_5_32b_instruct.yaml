@@ -1,0 +1,2 @@
+# @package recipes.model
+name_or_path: Qwen/Qwen2.5-32B-Instruct
