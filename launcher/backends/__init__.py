@@ -4,7 +4,12 @@ from importlib import import_module
 
 from launcher.backends.protocol import Backend
 
-_CLASSES = {"local": "local.LocalBackend"}
+_CLASSES = {
+    "local": "local.LocalBackend",
+    "slurm": "slurm.backend.SlurmBackend",
+    "k8s": "k8s.backend.K8sBackend",
+    "sm_jobs": "sm_jobs.backend.SmJobsBackend",
+}
 
 
 def backend_named(name: str) -> Backend:

@@ -10,12 +10,12 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import IO
 
-from launcher.backends.job import ENTRY_MODULE, Job
-from launcher.backends.log_files import read_lines
-from launcher.backends.protocol import State, Status, Submitted
+from launcher.backends.fetching import copy_from_exp_dir
+from launcher.backends.job import ENTRY_MODULE, Files, Job
+from launcher.backends.log_files import log_file, read_lines
+from launcher.backends.protocol import Backend, State, Status, Submitted, describe_failure
 from launcher.runs.folder import JobRecord, RunFolder
 from launcher.support.errors import Refusal
 from launcher.support.shipped import PACKAGE
@@ -29,14 +29,10 @@ def require_training_packages() -> None:
         )
 
 
-def _log_file(folder: RunFolder) -> Path:
-    return folder.logs_dir / "job.log"
-
-
 def _is_running(folder: RunFolder) -> bool:
     """A job holds a lock on its log for as long as it lives. Unlike a process id, a lock is never reused."""
     try:
-        with _log_file(folder).open("rb") as log:
+        with log_file(folder).open("rb") as log:
             fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
@@ -46,12 +42,12 @@ def _is_running(folder: RunFolder) -> bool:
 
 
 def _open_locked_log(folder: RunFolder) -> IO[bytes]:
-    log = _log_file(folder).open("ab")
+    log = log_file(folder).open("ab")
     fcntl.flock(log, fcntl.LOCK_EX)
     return log
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     def preflight(self, job: Job) -> Job:
         if job.config.recipes.node_range[0] > 1:
             raise Refusal("recipes.trainer.num_nodes: the local backend has one node. Set it to 1, or pick a cluster.")
@@ -59,7 +55,7 @@ class LocalBackend:
             require_training_packages()
         return job
 
-    def render(self, job: Job) -> dict[str, str]:
+    def render(self, job: Job) -> Files:
         # -P keeps a `launcher` folder in the working directory from standing in for ours.
         command = [sys.executable, "-P", "-m", ENTRY_MODULE, str(job.folder.recipe_file)]
         lines = ["#!/bin/sh", *(f"export {name}={shlex.quote(value)}" for name, value in job.env.items())]
@@ -85,16 +81,19 @@ class LocalBackend:
         outputs = folder.outputs()
         progress, failure = outputs.progress(), outputs.failure()
         if failure:
-            return Status(State.FAILED, f"{failure['error']} while {failure['phase']}: {failure['message']}")
+            return Status(State.FAILED, describe_failure(failure))
         if progress and progress.state in ("finished", "stopped"):
             return Status(State(progress.state))
         return Status(State.FAILED, "the job was killed, or could not start")
 
     def logs(self, folder: RunFolder, record: JobRecord, *, follow: bool) -> Iterator[str]:
         offset = record.details["log_offset"] if follow else 0
-        return read_lines(_log_file(folder), offset=offset, while_true=lambda: follow and _is_running(folder))
+        return read_lines({log_file(folder): offset}, while_true=lambda: follow and _is_running(folder))
 
     def cancel(self, folder: RunFolder, record: JobRecord) -> None:
         if _is_running(folder):
             with suppress(ProcessLookupError):
                 os.kill(int(record.id), signal.SIGTERM)
+
+    def fetch(self, folder: RunFolder, record: JobRecord) -> None:
+        copy_from_exp_dir(folder)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol
 
-from launcher.backends.job import Job
+from launcher.backends.job import Files, Job
+from launcher.recipe.schema import Config
 from launcher.runs.folder import JobRecord, RunFolder
 
 
@@ -28,6 +29,10 @@ class Status:
     reason: str = ""
 
 
+def describe_failure(failure: Mapping[str, Any]) -> str:
+    return f"{failure['error']} while {failure['phase']}: {failure['message']}"
+
+
 @dataclass(frozen=True)
 class Submitted:
     id: str
@@ -35,10 +40,14 @@ class Submitted:
 
 
 class Backend(Protocol):
+    def complete(self, config: Config) -> Config:
+        """The config with what the cluster's settings imply for the recipe. It asks nothing."""
+        return config
+
     def preflight(self, job: Job) -> Job:
         """Do all the asking, and refuse what cannot work. A dry run asks no cluster and no AWS service."""
 
-    def render(self, job: Job) -> dict[str, str]:
+    def render(self, job: Job) -> Files:
         """The files of launch/, by name. Pure."""
 
     def submit(self, job: Job, secrets: Mapping[str, str]) -> Submitted:
@@ -51,3 +60,6 @@ class Backend(Protocol):
 
     def cancel(self, folder: RunFolder, record: JobRecord) -> None:
         """Ask the job to save and stop."""
+
+    def fetch(self, folder: RunFolder, record: JobRecord) -> None:
+        """Bring the job's metrics, state and model into the run folder."""

@@ -1,9 +1,15 @@
-"""Show a job's log: a progress bar on a terminal, plain lines elsewhere."""
+"""Say what became of a launch, and show a job's log: a progress bar on a terminal, plain lines elsewhere."""
 
+import shlex
+import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
+from launcher.api import Run
+from launcher.backends.protocol import State
 from launcher.runs.step_line import StepLine
+from launcher.support.errors import Failure
 
 
 def _show_with_bar(lines: Iterable[str]) -> None:
@@ -29,3 +35,62 @@ def show_lines(lines: Iterable[str]) -> None:
     else:
         for line in lines:
             print(line, flush=True)
+
+
+def command_for(verb: str, run: Run) -> str:
+    return f"hyperlaunch {verb} {shlex.quote(str(run.folder.path))}"
+
+
+@contextmanager
+def _signals_cancel(run: Run) -> Iterator[None]:
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+    earlier = [signal.signal(number, lambda *_: run.cancel()) for number in signals]
+    try:
+        yield
+    finally:
+        for number, handler in zip(signals, earlier, strict=True):
+            signal.signal(number, handler)
+
+
+def _require_finished(run: Run) -> None:
+    status = run.status()
+    if status.state is State.STOPPED:
+        raise Failure(f"{run.name} stopped before its end. The same command continues it.")
+    if status.state is not State.FINISHED:
+        raise Failure(f"{run.name} failed: {status.reason}")
+
+
+def _describe_launch(run: Run) -> None:
+    for thing in run.unchecked:
+        print(f"Not checked: {thing}.")
+
+
+def see_through(run: Run, *, waits: bool = True) -> None:
+    """Say what became of a launch. A job on this machine is followed to its end, and so is one that asks for it.
+
+    Without `waits`, as in a sweep, remote jobs are left to run side by side.
+    """
+    record = run.folder.record()
+    if run.dry or record is None:
+        if record is None:
+            _describe_launch(run)
+        whole = run.folder.launch_dir / "launch.json"
+        print(f"Dry run: nothing was submitted. See {whole if whole.exists() else run.folder.launch_dir}")
+    elif not run.submitted_now:
+        print(f"{run.folder.path} is {run.status().state} already. To start it again, add fresh=true.")
+    elif record.backend == "local":
+        with _signals_cancel(run):
+            _describe_launch(run)
+            print(f"Run folder: {run.folder.path}", flush=True)
+            show_lines(run.logs(follow=True))
+        _require_finished(run)
+    else:
+        _describe_launch(run)
+        print(f"Submitted {record.backend} job {record.id}. Run folder: {run.folder.path}")
+        if waits and record.details.get("wait"):
+            print("Following its log. Ctrl-C leaves the job running.", flush=True)
+            show_lines(run.logs(follow=True))
+            _require_finished(run)
+            print(f"Finished. Bring the model here with: {command_for('fetch', run)}")
+        else:
+            print(f"Follow it with: {command_for('logs -f', run)}")

@@ -1,16 +1,13 @@
 """`hyperlaunch [OVERRIDES]`: compose, check, plan, render and submit."""
 
 import argparse
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from launcher import __version__
-from launcher.api import Run, launch, load
+from launcher.api import launch, load
 from launcher.backends.protocol import State
 from launcher.cli import VERBS
 from launcher.cli.arguments import add_config_dir, add_overrides
-from launcher.cli.following import show_lines
+from launcher.cli.following import see_through
 from launcher.cli.show import print_config
 from launcher.recipe.overrides import expand_sweep
 from launcher.recipe.schema import Config
@@ -35,41 +32,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@contextmanager
-def _signals_cancel(run: Run) -> Iterator[None]:
-    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-    earlier = [signal.signal(number, lambda *_: run.cancel()) for number in signals]
-    try:
-        yield
-    finally:
-        for number, handler in zip(signals, earlier, strict=True):
-            signal.signal(number, handler)
-
-
-def see_through(run: Run, config: Config) -> None:
-    """Say what became of a launch. A job on this machine is followed to its end."""
-    if config.dry_run:
-        print(f"Dry run: nothing was submitted. See {run.folder.launch_dir}")
-    elif not run.submitted_now:
-        print(f"{run.folder.path} is {run.status().state} already. To start it again, add fresh=true.")
-    elif config.cluster.type == "local":
-        print(f"Run folder: {run.folder.path}", flush=True)
-        with _signals_cancel(run):
-            show_lines(run.logs(follow=True))
-        status = run.status()
-        if status.state is State.STOPPED:
-            raise Failure(f"{run.name} stopped before its end. The same command continues it.")
-        if status.state is not State.FINISHED:
-            raise Failure(f"{run.name} failed: {status.reason}")
-
-
 def _sweep(runs: list[list[str]], configs: list[Config]) -> None:
     failures = []
     for overrides, config in zip(runs, configs, strict=True):
         swept = [override for override in overrides if not all(override in other for other in runs)]
         launched = launch(config, swept=swept)
         try:
-            see_through(launched, config)
+            see_through(launched, waits=len(runs) == 1)
         except Failure as failure:
             failures.append(str(failure))
             if launched.status().state is State.STOPPED:

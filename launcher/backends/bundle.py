@@ -1,0 +1,82 @@
+"""What travels with a job: this version of the code, and the scripts that start it in any image."""
+
+import gzip
+import io
+import json
+import os
+import re
+import tarfile
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.backends.job import Files, Job
+from launcher.recipe.saved import saved_text
+from launcher.recipe.schema import Config
+from launcher.recipe.schema.cluster import Local
+from launcher.support.shipped import COLLECTION, PACKAGE, TEMPLATES
+
+START_SCRIPT = "start.py"
+CODE_ARCHIVE = "code.tar.gz"
+# Folders that only the launching side reads. Without them the archive stays well within a Helm release.
+_LEFT_BEHIND = {
+    *(PACKAGE / name for name in ("api", "backends", "cli", "recipes_collection", "templates")),
+    *(TEMPLATES / name for name in ("chart", "image", "job", "slurm")),
+    COLLECTION / "recipes",
+}
+
+
+def _shipped_files(folder: Path) -> Iterator[Path]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        path = Path(entry.path)
+        if not entry.name.startswith((".", "__pycache__")) and path not in _LEFT_BEHIND:
+            yield from _shipped_files(path) if entry.is_dir() else [path]
+
+
+def code_archive() -> bytes:
+    """The package as a wheel lays it out. The same code gives the same bytes."""
+    roots = {"launcher": PACKAGE, "launcher/recipes_collection": COLLECTION, "launcher/templates": TEMPLATES}
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for prefix, root in roots.items():
+            for path in _shipped_files(root):
+                content = path.read_bytes()
+                member = tarfile.TarInfo(prefix + str(path).removeprefix(str(root)))
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+    return gzip.compress(buffer.getvalue(), compresslevel=4, mtime=0)
+
+
+def job_requirements() -> list[str]:
+    """The package's dependencies and its `train` extra."""
+    if (pyproject := PACKAGE.parent / "pyproject.toml").is_file() and COLLECTION.parent != PACKAGE:
+        project = tomllib.loads(pyproject.read_text())["project"]
+        return sorted([*project["dependencies"], *project["optional-dependencies"]["train"]])
+    from importlib.metadata import requires
+
+    lines = (line.partition(";") for line in requires("hyperlaunch") or ())
+    return sorted(line.strip() for line, _, marker in lines if not marker or re.search(r"['\"]train['\"]", marker))
+
+
+def oldest_torch() -> tuple[int, int]:
+    floor = next(filter(None, (re.match(r"torch\b.*>=(\d+)\.(\d+)", line) for line in job_requirements())))
+    return int(floor[1]), int(floor[2])
+
+
+def job_files(job: Job, job_side: Config, *, packages: tuple[str, ...] = (), **settings: Any) -> Files:
+    """A folder in which `python3 start.py` runs the job on one node. `settings` are start.py's."""
+    assert not isinstance(job.config.cluster, Local)
+    requirements = [*job_requirements(), *packages, *job.config.cluster.pip_packages]
+    start = {"requirements": requirements, "oldest_torch": oldest_torch(), **settings}
+    return {
+        START_SCRIPT: (TEMPLATES / "job" / START_SCRIPT).read_text(),
+        "node_packages.py": (TEMPLATES / "job" / "node_packages.py").read_text(),
+        "start.json": json.dumps(start, indent=2, ensure_ascii=False) + "\n",
+        "recipe.yaml": saved_text(job_side),
+        CODE_ARCHIVE: code_archive(),
+    }
+
+
+def inside(folder: str, files: Files) -> Files:
+    return {f"{folder}/{name}": content for name, content in files.items()}

@@ -1,0 +1,34 @@
+"""What an image's name tells of the torch in it."""
+
+import re
+
+from launcher.backends.bundle import oldest_torch
+from launcher.backends.job import Job
+from launcher.support.errors import Refusal
+
+# One of AWS's Deep Learning Containers, as the SageMaker SDK's table names it. It has torch, NCCL and EFA.
+FITTING_IMAGE = "763104351884.dkr.ecr.REGION.amazonaws.com/pytorch:2.11-cu130-amzn2023-sagemaker"
+# Such as pytorch-training:2.7.1-gpu, pytorch/pytorch:2.4.0-cuda12 and trainer:torch2.6. NVIDIA's 24.10 is a date.
+_TORCH_IN_NAME = re.compile(r"(?:torch(?:-training)?[:+_-]?v?|smdistributed-modelparallel:)([12])\.(\d+)")
+
+
+def torch_version_of(image: str) -> tuple[int, int] | None:
+    found = _TORCH_IN_NAME.search(image.rpartition("/")[2].lower())
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def check_image(job: Job) -> Job:
+    image = job.config.container
+    if image is None:
+        return job
+    if not image or image != image.strip() or image.startswith("-"):
+        raise Refusal(f"container: {image!r} is not an image's name.")
+    version, oldest = torch_version_of(image), oldest_torch()
+    if version is None:
+        return job.not_checking("the image's torch version, which its name does not show")
+    if version < oldest:
+        raise Refusal(
+            f"container: {image} has torch {version[0]}.{version[1]}, and the job needs {oldest[0]}.{oldest[1]} or "
+            f"later. Use a newer image, such as {FITTING_IMAGE}."
+        )
+    return job

@@ -1,0 +1,1 @@
+"""Kubernetes: a Helm chart for a PyTorchJob or a HyperPodPyTorchJob."""

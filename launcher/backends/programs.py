@@ -1,0 +1,36 @@
+"""Running a cluster's command-line programs."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+
+from launcher.support.errors import Failure, Refusal
+
+_TIMEOUT_SECONDS = 300
+
+
+def require_program(name: str, advice: str) -> None:
+    if shutil.which(name) is None:
+        raise Refusal(f"{name} is not on the PATH. {advice}")
+
+
+def run_program(*command: str, env: Mapping[str, str] | None = None) -> str:
+    """The program's output. Where it fails, the error holds its own reason."""
+    try:
+        done = subprocess.run(
+            command,
+            env={**os.environ, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except FileNotFoundError:
+        raise Failure(f"{command[0]} is not on the PATH. Run this where the job was submitted.") from None
+    except subprocess.TimeoutExpired:
+        raise Failure(f"{command[0]} gave no answer in {_TIMEOUT_SECONDS} seconds.") from None
+    if done.returncode:
+        raise Failure(f"{command[0]} failed: {(done.stderr or done.stdout).strip() or f'status {done.returncode}'}")
+    return done.stdout

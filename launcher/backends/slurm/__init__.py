@@ -1,0 +1,1 @@
+"""Slurm: sbatch, in a virtual environment or a container."""

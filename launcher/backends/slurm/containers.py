@@ -1,0 +1,65 @@
+"""How a Slurm job enters its container."""
+
+import re
+import shlex
+from pathlib import Path
+
+from launcher.backends.inputs import is_within, local_inputs
+from launcher.backends.job import Job
+from launcher.recipe.schema.cluster import Slurm
+from launcher.support.errors import Refusal
+from launcher.support.s3 import is_s3
+
+_PLACE_VARIABLES = ("PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT", "SLURM_JOB_ID")
+
+
+def runtime(job: Job, cluster: Slurm) -> str | None:
+    image = job.config.container
+    if image is None or cluster.container_runtime != "auto":
+        return image and cluster.container_runtime
+    return "pyxis" if image.endswith((".sqsh", ".squashfs")) or "#" in image else "docker"
+
+
+def split_arguments(items: list[str], key: str) -> list[str]:
+    try:
+        return [word for item in items for word in shlex.split(item)]
+    except ValueError as error:
+        raise Refusal(f"{key}: {error}. Quote it as you would in a shell.") from None
+
+
+def output_folders(job: Job) -> list[str]:
+    manager = job.config.recipes.exp_manager
+    return [folder for folder in (manager.exp_dir, manager.checkpoint_dir) if folder and not is_s3(folder)]
+
+
+def _mounts(job: Job, cluster: Slurm) -> list[str]:
+    """The user's mounts, and whatever else the job reads or writes on this machine's disks."""
+    mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in cluster.container_mounts]
+    inputs = [str(found.root) for found in local_inputs(job.config)]
+    for path in (str(job.folder.path), *output_folders(job), *inputs):
+        if not any(is_within(path, mount.split(":")[1]) for mount in mounts):
+            if ":" in path or "," in path:
+                raise Refusal(f"{path} cannot be mounted in a container: it has ':' or ','. Mount a folder above it.")
+            mounts.append(f"{path}:{path}")
+    return mounts
+
+
+def pyxis_arguments(job: Job, cluster: Slurm) -> list[str]:
+    image = str(job.config.container)
+    if Path(image).is_file():
+        image = str(Path(image).absolute())
+    elif "#" not in image and not image.endswith((".sqsh", ".squashfs")):
+        image = re.sub(r"^([\w-]+[.:][\w.:-]+)/", r"\1#", image)  # enroot writes REGISTRY#IMAGE.
+    return [f"--container-image={image}", f"--container-mounts={','.join(_mounts(job, cluster))}"]
+
+
+def docker_arguments(job: Job, cluster: Slurm) -> list[str]:
+    # A name alone passes the variable's value on, so that no secret stands in a command line.
+    names = [*_PLACE_VARIABLES, *job.variables, *job.secret_names]
+    return [
+        *("--rm", "--init", "--network=host", "--ipc=host", "--ulimit=memlock=-1", "--entrypoint="),
+        *(f"--env={name}" for name in names),
+        *(f"--volume={mount}" for mount in _mounts(job, cluster)),
+        *split_arguments(cluster.slurm_docker_cfg.docker_args, "cluster.slurm_docker_cfg.docker_args"),
+        str(job.config.container),
+    ]

@@ -1,0 +1,118 @@
+"""The two scripts of a Slurm job: job.sbatch on the first node, and node.sh on each."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from launcher.backends.bundle import START_SCRIPT, inside, job_files
+from launcher.backends.job import Files, Job
+from launcher.backends.log_files import log_file
+from launcher.backends.slurm import containers
+from launcher.recipe.schema.base import absolute
+from launcher.recipe.schema.cluster import Slurm
+from launcher.runs.folder import RunFolder
+from launcher.support.errors import EXIT_STOPPED
+from launcher.support.shipped import TEMPLATES
+
+BATCH_SCRIPT = "job.sbatch"
+_CPUS_FOR_EACH_PROCESS = 4
+
+
+def error_file(folder: RunFolder) -> Path:
+    return folder.logs_dir / "job.err"
+
+
+def exit_file(folder: RunFolder, job_id: str) -> Path:
+    """Where job.sbatch leaves its exit status, which outlives Slurm's memory of the job."""
+    return folder.logs_dir / f"exit-{job_id}"
+
+
+def job_name(job: Job, cluster: Slurm) -> str:
+    return re.sub(r"[^\w.+-]+", "-", cluster.job_name_prefix + job.folder.path.name, flags=re.ASCII)
+
+
+def _file_pattern(path: Path) -> str:
+    # In Slurm's patterns % starts a symbol, unless there is a backslash anywhere; then only that needs escaping.
+    text = str(path)
+    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
+
+
+def sbatch_options(job: Job, cluster: Slurm) -> list[str]:
+    fewest, most = job.config.recipes.node_range
+    gpus = job.looked_up.get("gpus", job.gpus) if cluster.gpus_per_node == "auto" else cluster.gpus_per_node
+    shared_cpus = None if cluster.exclusive else _CPUS_FOR_EACH_PROCESS * job.plan.devices
+    valued = {
+        "job-name": job_name(job, cluster),
+        "nodes": fewest if fewest == most else f"{fewest}-{most}",
+        "ntasks-per-node": 1,
+        "gpus-per-node": gpus or None,
+        "cpus-per-task": cluster.cpus_per_task or shared_cpus,
+        "mem": cluster.mem or ("0" if cluster.exclusive else None),
+        "partition": cluster.partition,
+        "account": cluster.account,
+        "qos": cluster.qos,
+        "time": cluster.time_limit,
+        "signal": f"B:USR1@{cluster.signal_delay_s}",
+        "output": _file_pattern(log_file(job.folder)),
+        "error": None if cluster.stderr_to_stdout else _file_pattern(error_file(job.folder)),
+        "open-mode": "append",
+    }
+    return [
+        *(f"--{name}={value}" for name, value in valued.items() if value is not None),
+        *(["--exclusive"] if cluster.exclusive else []),
+        "--requeue",
+    ]
+
+
+def fits_a_directive(option: str) -> bool:
+    return option.isprintable()
+
+
+def _directive(option: str) -> str:
+    """sbatch reads quotes, backslashes and # in its own way, not the shell's."""
+    name, equals, value = option.partition("=")
+    if re.fullmatch(r"[\w@%+=:,./-]*", value):
+        return option
+    return name + equals + '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+
+
+def _python(job: Job, cluster: Slurm) -> str:
+    if cluster.venv:
+        return f"{absolute(cluster.venv)}/bin/python"
+    return "python3" if job.config.container else sys.executable
+
+
+def render(job: Job, cluster: Slurm) -> Files:
+    runtime = containers.runtime(job, cluster)
+    srun_arguments = containers.split_arguments(cluster.srun_args, "cluster.srun_args")
+    start = [_python(job, cluster), str(job.folder.launch_dir / "job" / START_SCRIPT)]
+    if runtime and (commands := cluster.slurm_docker_cfg.post_launch_commands):
+        start = ["bash", "-ec", "\n".join([*commands, 'exec "$@"']), "bash", *start]
+    values = {
+        "directives": [*map(_directive, filter(fits_a_directive, sbatch_options(job, cluster))), *cluster.sbatch_args],
+        "srun_arguments": [*(containers.pyxis_arguments(job, cluster) if runtime == "pyxis" else []), *srun_arguments],
+        "adds_auto_resume": not any(argument.startswith("--auto-resume") for argument in srun_arguments),
+        "docker_arguments": containers.docker_arguments(job, cluster) if runtime == "docker" else [],
+        "uses_gpus": job.gpus > 0,
+        "uses_efa": job.efa_devices > 0,
+        "output_folders": containers.output_folders(job),
+        "exit_file_start": exit_file(job.folder, ""),
+        "node_script": job.folder.launch_dir / "node.sh",
+        "stop_seconds": max(cluster.signal_delay_s * 4 // 5, 1),
+        "max_requeues": cluster.max_requeues,
+        "exit_stopped": EXIT_STOPPED,
+        "variables": job.variables,
+        "start": start,
+    }
+    jinja = Environment(
+        loader=FileSystemLoader(TEMPLATES / "slurm"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    jinja.filters["quote"] = lambda value: shlex.quote(str(value))
+    scripts: Files = {name: jinja.get_template(f"{name}.j2").render(values) for name in (BATCH_SCRIPT, "node.sh")}
+    return scripts | inside("job", job_files(job, job.config))

@@ -1,0 +1,15 @@
+"""`hyperlaunch cancel RUN`."""
+
+from launcher.cli.following import command_for
+from launcher.cli.submitted import run_parser, submitted_run
+
+
+def run(arguments: list[str]) -> int:
+    found = submitted_run(run_parser("cancel").parse_intermixed_args(arguments))
+    state = found.status().state
+    if state.is_active:
+        found.cancel()
+        print(f"Asked {found.name} to save and stop. To continue it later: {command_for('resume', found)}")
+    else:
+        print(f"{found.name} is {state} already.")
+    return 0

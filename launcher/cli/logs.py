@@ -1,0 +1,17 @@
+"""`hyperlaunch logs RUN [-f]`."""
+
+from launcher.cli.following import show_lines
+from launcher.cli.submitted import run_parser, submitted_run
+
+
+def run(arguments: list[str]) -> int:
+    parser = run_parser("logs")
+    parser.add_argument("--follow", "-f", action="store_true", help="keep showing new lines until the job ends")
+    options = parser.parse_intermixed_args(arguments)
+    found = submitted_run(options)
+    if options.follow:
+        show_lines(found.logs(follow=True))
+    else:
+        for line in found.logs():
+            print(line)
+    return 0

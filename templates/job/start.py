@@ -1,0 +1,98 @@
+"""Runs a Hyperlaunch job on one node, in any image with Python: unpacks the code that came with it, installs what
+the image lacks, and starts the entry point. It needs only the standard library, and start.json beside it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+sys.dont_write_bytecode = True
+import node_packages  # noqa: E402
+
+HERE = Path(__file__).absolute().parent
+OLDEST_PYTHON = (3, 11)
+EXIT_REFUSED, EXIT_STOPPED = 2, 75
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+LONGEST_REASON = 1000  # SageMaker keeps 1024 characters.
+
+
+def prepare(settings: dict[str, Any], scratch: Path) -> list[str]:
+    """The entry point's command, with this process's environment made ready for it."""
+    if sys.version_info < OLDEST_PYTHON:
+        raise node_packages.Unfit(f"{sys.executable} is Python {sys.version.split()[0]}; the job needs 3.11 or later.")
+    with tarfile.open(HERE / "code.tar.gz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(scratch / "code")
+    python = node_packages.provide(settings["requirements"], tuple(settings["oldest_torch"]), scratch / "packages")
+    node_packages.put_first("PYTHONPATH", scratch / "code")
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    # -P keeps a `launcher` folder in the working directory from standing in for ours.
+    return [python, "-P", "-m", "launcher.training", str(HERE / "recipe.yaml"), *settings.get("arguments", [])]
+
+
+def run(command: list[str]) -> int:
+    """Run the command, passing on the signals that ask it to save and stop."""
+    child = subprocess.Popen(command)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: child.send_signal(number))
+    status = child.wait()
+    if -status in STOP_SIGNALS:  # It had not yet begun to handle them.
+        return EXIT_STOPPED
+    return status if status >= 0 else 128 - status
+
+
+def reason_for(status: int, outputs: Path) -> str:
+    with suppress(OSError, ValueError):
+        failure = json.loads((outputs / "failure.json").read_text(encoding="utf-8"))
+        return f"{failure['error']} while {failure['phase']}: {failure['message']}"
+    return f"The job ended with status {status} on this node. Its log says why."
+
+
+def report(reason: str, settings: dict[str, Any]) -> None:
+    """Leave the reason where the service looks for it."""
+    if "reason_file" in settings:
+        with suppress(OSError):
+            Path(settings["reason_file"]).write_text(reason[:LONGEST_REASON], encoding="utf-8")
+
+
+def main() -> int:
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: sys.exit(EXIT_STOPPED))
+    settings = json.loads((HERE / "start.json").read_text(encoding="utf-8"))
+    try:
+        with tempfile.TemporaryDirectory(prefix="hyperlaunch-") as scratch:
+            command = prepare(settings, Path(scratch))
+            if "sagemaker" in settings:
+                from sagemaker_host import as_host
+
+                with as_host(settings["sagemaker"], Path(settings["outputs"])):
+                    status = run(command)
+            else:
+                status = run(command)
+    except SystemExit:
+        status = EXIT_STOPPED
+    except node_packages.Unfit as error:
+        sys.stderr.write(f"error: {error}\n")
+        report(str(error), settings)
+        return EXIT_REFUSED
+    except Exception as error:
+        report(f"{type(error).__name__} outside the training: {error}", settings)
+        raise
+    if status == EXIT_STOPPED:
+        return int(settings.get("stopped_status", EXIT_STOPPED))
+    if status and "outputs" in settings:
+        report(reason_for(status, Path(settings["outputs"])), settings)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
