@@ -20,6 +20,7 @@ class Choices:
     micro_batch_tokens: int
     activation_checkpointing: bool
     cpu_offload: bool
+    logit_chunk_tokens: int  # Labels whose logits exist at one time.
     predicted_peak_memory_gib: float | None = None
 
 
@@ -45,4 +46,5 @@ def choose(config: Config, node: Instance, nodes: int, devices: int, data: "Data
         else training.micro_batch_tokens,
         activation_checkpointing=on_gpu if checkpointing == "auto" else checkpointing,
         cpu_offload=offload,
+        logit_chunk_tokens=1024 if on_gpu else 256,
     )

@@ -19,6 +19,7 @@ class Progress:
     identity: dict[str, Any] | None = None
     fresh_at: str | None = None
     checkpoints: str | None = None  # The folder or S3 prefix.
+    dtype: str | None = None
     predicted_peak_memory_gib: float | None = None
     measured_peak_memory_gib: float | None = None
 

@@ -39,6 +39,8 @@ class Training(Section):
     """Decoupled weight decay, on matrices only."""
     max_grad_norm: float = Field(default=1.0, ge=0)
     """Clip the gradient to this norm; 0 turns clipping off."""
+    router_aux_loss: bool = False
+    """Add the experts' load-balancing loss, at the model's own weight. It makes the result depend on the layout."""
     micro_batch_tokens: Annotated[PositiveInt | Auto, KEEPS_RESULT] = "auto"
     """The most tokens in one pass through the model. A longer example gets a pass of its own."""
     activation_checkpointing: Annotated[bool | Auto, KEEPS_RESULT] = "auto"

@@ -1,0 +1,24 @@
+"""`hyperlaunch export RUN`."""
+
+from pathlib import Path
+
+from launcher.api import Run
+from launcher.cli.arguments import add_run, verb_parser
+from launcher.cli.model_tools import run_tool
+from launcher.support.errors import Refusal
+
+
+def run(arguments: list[str]) -> int:
+    parser = verb_parser("export")
+    add_run(parser)
+    parser.add_argument("--step", type=int, help="export this step's checkpoint, not the final or latest weights")
+    parser.add_argument("--output", "-o", type=Path, metavar="DIR", help="a new folder; by default the run's merged/")
+    options = parser.parse_intermixed_args(arguments)
+    found = Run.find(options.run, config_dir=options.config_dir)
+    output = options.output.expanduser().absolute() if options.output else found.folder.outputs().merged_dir
+    if options.output and output.exists() and (output.is_file() or any(output.iterdir())):
+        raise Refusal(f"--output: {output} exists and is not empty. Name a new folder.")
+    status = run_tool("export", found, step=options.step, output=str(output))
+    if status == 0:
+        print(f"The merged model is in {output}")
+    return status

@@ -1,0 +1,19 @@
+"""`generate` and `export` need torch, so they run in a process of their own."""
+
+import json
+import os
+import subprocess
+import sys
+
+from launcher.api import Run
+from launcher.backends.local import require_training_packages
+from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED
+from launcher.support.shipped import PACKAGE
+
+
+def run_tool(tool: str, run: Run, **options: object) -> int:
+    require_training_packages()
+    path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-P", "-m", "launcher.training.tools", tool, str(run.folder.path), json.dumps(options)]
+    status = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=False).returncode
+    return status if status in (0, EXIT_REFUSED) else EXIT_FAILED

@@ -1,0 +1,71 @@
+"""Where checkpoints are kept. A file appears whole or not at all."""
+
+import io
+import shutil
+from pathlib import Path
+from typing import Protocol
+
+from launcher.support.files import write_atomically
+from launcher.support.s3 import is_s3, s3_client, split_uri
+
+
+class Store(Protocol):
+    location: str
+
+    def write(self, name: str, content: bytes) -> None: ...
+
+    def read(self, name: str) -> bytes:
+        """Raises FileNotFoundError where there is none."""
+
+    def folders(self) -> list[str]: ...
+
+    def delete(self, folder: str) -> None: ...
+
+
+class FolderStore:
+    def __init__(self, location: str) -> None:
+        self.location, self._path = location, Path(location)
+
+    def write(self, name: str, content: bytes) -> None:
+        write_atomically(self._path / name, content)
+
+    def read(self, name: str) -> bytes:
+        return (self._path / name).read_bytes()
+
+    def folders(self) -> list[str]:
+        return [path.name for path in self._path.glob("*/")]
+
+    def delete(self, folder: str) -> None:
+        shutil.rmtree(self._path / folder, ignore_errors=True)
+
+
+class S3Store:
+    def __init__(self, location: str) -> None:
+        self.location, self._client = location, s3_client()
+        self._bucket, self._prefix = split_uri(location.rstrip("/") + "/")
+
+    def write(self, name: str, content: bytes) -> None:
+        self._client.upload_fileobj(io.BytesIO(content), self._bucket, self._prefix + name)
+
+    def read(self, name: str) -> bytes:
+        try:
+            return bytes(self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)["Body"].read())
+        except self._client.exceptions.NoSuchKey as error:
+            raise FileNotFoundError(f"{self.location}/{name}") from error
+
+    def _list(self, prefix: str, field: str) -> list[dict[str, str]]:
+        pages = self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=prefix, Delimiter="/"
+        )
+        return [entry for page in pages for entry in page.get(field, ())]
+
+    def folders(self) -> list[str]:
+        return [entry["Prefix"][len(self._prefix) : -1] for entry in self._list(self._prefix, "CommonPrefixes")]
+
+    def delete(self, folder: str) -> None:
+        for entry in self._list(f"{self._prefix}{folder}/", "Contents"):
+            self._client.delete_object(Bucket=self._bucket, Key=entry["Key"])
+
+
+def store_at(location: str) -> Store:
+    return S3Store(location) if is_s3(location) else FolderStore(location)

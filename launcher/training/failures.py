@@ -1,0 +1,54 @@
+"""failure.json: the first real error of any rank, and not the broken connections that follow it."""
+
+import logging
+import os
+import re
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.runs.outputs import Outputs
+from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Failure, Refusal
+from launcher.support.files import versioned_json, write_atomically
+from launcher.support.logs import redact
+
+logger = logging.getLogger(__name__)
+_LOST_PEER = re.compile(r"gloo.transport|Connection (closed|reset) by peer|NCCL.*(timeout|abort|remote process)", re.I)
+
+
+@dataclass
+class Whereabouts:
+    """What this process is doing, for the record if it fails."""
+
+    phase: str
+    rank: int | None = None
+    step: int | None = None
+
+
+def lost_a_peer(error: BaseException) -> bool:
+    return type(error).__name__ in ("DistNetworkError", "DistStoreError") or bool(_LOST_PEER.search(str(error)))
+
+
+def record(outputs: Outputs, where: Whereabouts, kind: str, message: str, **extra: Any) -> None:
+    content = {"error": kind, "message": redact(message), **vars(where), "traceback": None, "lost_peer": False} | extra
+    own = outputs.path / f".failure-{os.urandom(4).hex()}.json"
+    with suppress(OSError):  # The disk may be the trouble. The log has the error too.
+        write_atomically(own, versioned_json(content))
+        try:
+            os.link(own, outputs.failure_file)  # Unlike a rename, this fails if another rank came first.
+        except OSError:
+            earlier = outputs.failure()
+            if earlier is None or (earlier["lost_peer"] and not content["lost_peer"]):
+                own.replace(outputs.failure_file)
+        own.unlink(missing_ok=True)
+
+
+def report(outputs: Outputs, where: Whereabouts, error: Exception) -> int:
+    """Log and record an error. Returns the exit status for it."""
+    trace = redact("".join(traceback.format_exception(error)))
+    expected = isinstance(error, Refusal | Failure) or lost_a_peer(error)
+    detail = trace if not expected or os.environ.get("HYDRA_FULL_ERROR") == "1" else error
+    record(outputs, where, type(error).__name__, str(error), traceback=trace, lost_peer=lost_a_peer(error))
+    logger.error("%swhile %s: %s", "" if where.rank is None else f"rank {where.rank}, ", where.phase, detail)
+    return EXIT_REFUSED if isinstance(error, Refusal) else EXIT_FAILED

@@ -1,0 +1,62 @@
+"""Try a tuned model, loaded with plain transformers and PEFT as its users will load it."""
+
+import logging
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer, GenerationConfig
+
+from launcher.data.examples import Example
+from launcher.recipe.schema import Config
+from launcher.runs.outputs import Outputs
+from launcher.training.model.source import ModelSource
+
+logger = logging.getLogger(__name__)
+_SAMPLE_TOKENS = 48
+_SAMPLE_MOST_BYTES = 2**33  # Above this, loading the model twice more is not worth a sample.
+
+
+class Speaker:
+    def __init__(self, config: Config, folder: Path, *, tuned: bool = True) -> None:
+        """With `tuned` off, the base model, but still with the template and stop tokens in `folder`."""
+        source, on_gpu = ModelSource(config), torch.cuda.is_available()
+        dtype, device = (torch.bfloat16, torch.device("cuda")) if on_gpu else (torch.float32, torch.device("cpu"))
+        adapters = config.recipes.tuning.uses_adapters
+        self._model = source.load_whole(dtype, device, folder if tuned and not adapters else None)
+        if tuned and adapters:
+            self._model = PeftModel.from_pretrained(self._model, folder)
+        self._stop_ids = GenerationConfig.from_pretrained(folder).eos_token_id
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.recipes.model.trust_remote_code)
+
+    def continue_from(self, prompt_ids: list[int], max_new_tokens: int, temperature: float = 0.0) -> str:
+        ids = torch.tensor([prompt_ids], device=self._model.device)
+        sampling: dict[str, Any] = (
+            {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        )
+        output = self._model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=max_new_tokens,
+            eos_token_id=self._stop_ids,
+            pad_token_id=self._stop_ids[0],
+            **sampling,
+        )
+        return str(self.tokenizer.decode(output[0, len(prompt_ids) :], skip_special_tokens=True))
+
+
+def show_before_and_after(config: Config, outputs: Outputs, example: Example) -> None:
+    if sum(path.stat().st_size for path in ModelSource(config).weight_files) > _SAMPLE_MOST_BYTES:
+        logger.warning("No sample is shown for a model of this size; `hyperlaunch generate` tries it.")
+        return
+    tokens = example.sequences[0]
+    raw_text = config.recipes.technique.name == "pretrain"
+    prompt = tokens.ids[: min(_SAMPLE_TOKENS, len(tokens.ids) - 1) if raw_text else tokens.trained.argmax()].tolist()
+    for title, tuned in (("Before tuning", False), ("After tuning", True)):
+        speaker = Speaker(config, outputs.model_dir, tuned=tuned)
+        shown = {} if tuned else {"Prompt": speaker.tokenizer.decode(prompt)}
+        for heading, text in (shown | {title: speaker.continue_from(prompt, _SAMPLE_TOKENS)}).items():
+            logger.info("%s:\n%s", heading, textwrap.indent(text.strip(), "    "))
+        del speaker

@@ -1,0 +1,125 @@
+"""The one training loop."""
+
+import logging
+import math
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from launcher.data.examples import ExampleSet
+from launcher.recipe.schema import Recipe
+from launcher.support.errors import Failure
+from launcher.training.checkpoints.saver import Saver
+from launcher.training.failures import Whereabouts
+from launcher.training.layout import Layout
+from launcher.training.metrics import Metrics
+from launcher.training.optimizer import Optimizer
+from launcher.training.passes import DoesNotFit, Interrupted, Passes
+from launcher.training.schedule import Schedule
+
+logger = logging.getLogger(__name__)
+_EXAMPLES_TO_NAME = 16
+
+
+@dataclass
+class Loop:
+    recipe: Recipe
+    layout: Layout
+    train: ExampleSet
+    val: ExampleSet | None
+    schedule: Schedule
+    passes: Passes
+    optimizer: Optimizer
+    saver: Saver
+    metrics: Metrics | None  # On rank 0.
+    where: Whereabouts
+    stop_requested: Callable[[], bool]
+    step: int = 0  # The last one that is done.
+    _skipped_in_a_row: int = 0
+
+    def run(self) -> bool:
+        """Train from `step` on. Returns whether the run reached its end; either way, its state is saved."""
+        try:
+            with suppress(Interrupted):
+                self._steps()
+        except DoesNotFit:
+            self._save(wait=True)
+            raise
+        self._save(wait=True)
+        return self.step == self.schedule.total_steps
+
+    def _steps(self) -> None:
+        if self.step == self.schedule.total_steps:
+            return
+        started = time.perf_counter()  # The probe counts in the first step.
+        self.where.phase = "probing memory"
+        self.passes.probe(self.train, self.recipe.training.global_batch_size)
+        stop = self.layout.any(self.stop_requested())[0]
+        while not stop and self.step < self.schedule.total_steps:
+            self._take_step(started)
+            stop, save = self.layout.any(self.stop_requested(), self.saver.is_due(self.step))
+            started = time.perf_counter()
+            if save:
+                self._save(wait=False)
+
+    def _take_step(self, started: float) -> None:
+        step = self.step + 1
+        self.where.phase, self.where.step = "training", step
+        indices, learning_rate = self.schedule.examples(step), self.schedule.learning_rate(step)
+        torch.manual_seed(zlib.crc32(f"{self.recipe.run.seed} {step} {self.layout.rank}".encode()))  # For dropout.
+        loss = self.passes.loss(self.train, indices, train=True)
+        gradient_norm = self.optimizer.combine_gradients()
+        finite = math.isfinite(loss) and math.isfinite(gradient_norm)
+        if finite:
+            self.optimizer.update(learning_rate, gradient_norm)
+        self.optimizer.clear_gradients()
+        self.step = step
+        row: dict[str, Any] = {"step": step, "loss": loss, "learning_rate": learning_rate, "grad_norm": gradient_norm}
+        row |= {"tokens": int(self.train.lengths[indices].sum()), "world_size": self.layout.world_size}
+        cut_short = self._validate(row)
+        row["seconds"] = time.perf_counter() - started
+        row["peak_memory_gib"] = float(self.layout.gather(self.layout.peak_memory_gib()).max())
+        if self.metrics:
+            self.metrics.add(row if finite else row | {"skipped": True})
+        self._skipped_in_a_row = 0 if finite else self._skipped_in_a_row + 1
+        if not finite:
+            self._report_skipped(indices)
+        if cut_short:
+            raise cut_short
+
+    def _validate(self, row: dict[str, Any]) -> Exception | None:
+        """Returns what cut it short, if anything: the step is done all the same, and its row is still owed."""
+        if self.val is not None and self.schedule.validates(self.step):
+            self.where.phase = "validating"
+            try:
+                row["val_loss"] = self.passes.loss(self.val, range(len(self.val)), train=False)
+            except (Interrupted, DoesNotFit) as reason:
+                return reason
+        return None
+
+    def _report_skipped(self, indices: list[int]) -> None:
+        named = ", ".join(self.train[index].origin for index in indices[:_EXAMPLES_TO_NAME])
+        named += f" and {len(indices) - _EXAMPLES_TO_NAME} more" if len(indices) > _EXAMPLES_TO_NAME else ""
+        logger.warning("Step %d is skipped: its loss or gradient is not finite. Its examples: %s.", self.step, named)
+        nothing_learnt = self.step == self.schedule.total_steps and not self.optimizer.updates
+        if self._skipped_in_a_row >= self.recipe.training.max_skipped_steps or nothing_learnt:
+            self.saver.wait()
+            raise Failure(
+                f"{self._skipped_in_a_row} steps in a row had no finite loss or gradient, the last with {named}. "
+                "Check those examples, or lower recipes.training.learning_rate. Earlier checkpoints are kept."
+            )
+
+    def _save(self, *, wait: bool) -> None:
+        self.where.phase = "saving a checkpoint"
+        self.optimizer.clear_gradients()
+        last = self.step == self.schedule.total_steps
+        # While steps fail the weights are suspect, and saving would push out the last good checkpoint.
+        if last or not self._skipped_in_a_row:
+            self.saver.save(self.step, self.metrics.text if self.metrics else "", weights_only=last)
+        if wait:
+            self.saver.wait()

@@ -1,0 +1,1 @@
+"""The model: read block by block, given adapters, quantised, sharded, and run on packed examples."""

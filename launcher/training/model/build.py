@@ -1,0 +1,83 @@
+"""Put the model together for training, one block at a time: read, add adapters, quantise, shard."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.planning.choices import Choices
+from launcher.recipe.schema import Recipe
+from launcher.support.errors import Refusal
+from launcher.training.layout import Layout
+from launcher.training.model.adapters import add_adapters, initialise_adapters, lora_config, projections
+from launcher.training.model.nf4 import quantize_experts, quantize_layer
+from launcher.training.model.parts import REST, Slot, blocks_of, fill, names_by_part, slots_of, text_parameters
+from launcher.training.model.scorer import Scorer
+from launcher.training.model.source import ModelSource
+from launcher.training.sharding import Sharding
+
+logger = logging.getLogger(__name__)
+
+
+def _starting_point(recipe: Recipe, source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
+    if not source.quantization:
+        return source.skeleton(dtype)
+    if recipe.tuning.method != "lora":
+        raise Refusal(
+            f"{source.name} is quantised already ({source.quantization}), so it trains with tuning=lora only."
+        )
+    try:
+        return source.load_whole(dtype, device)
+    except ImportError as error:
+        raise Refusal(
+            f"Weights in {source.quantization} need the awq extra (`pip install '.[awq]'`): {error}"
+        ) from error
+
+
+def _quantize(block: nn.Module, slots: Mapping[str, Slot], layers: list[str], experts: list[str]) -> None:
+    for name, slot in slots.items():
+        if name in experts:
+            quantize_experts(slot)
+        elif name.removesuffix(".weight") in layers and isinstance(slot.module, nn.Linear):
+            quantize_layer(block, slot.module)
+
+
+def _move_buffers(module: nn.Module, device: torch.device) -> None:
+    for child in module.modules():
+        for name, buffer in child.named_buffers(recurse=False):
+            setattr(child, name, buffer.to(device))
+
+
+def build_model(recipe: Recipe, choices: Choices, layout: Layout, source: ModelSource) -> tuple[Scorer, Sharding]:
+    tuning, device = recipe.tuning, layout.device
+    # Weights that train stay in float32: in bfloat16, small updates round away.
+    dtype = getattr(torch, choices.dtype) if tuning.uses_adapters else torch.float32
+    network = _starting_point(recipe, source, dtype, device)
+    parameters = sum(weight.numel() for weight in source.skeleton(dtype).parameters())
+    blocks, (layers, experts) = blocks_of(network), projections(network)
+    unused = set(network.parameters()) - text_parameters(network)
+    slots = {name: slot for name, slot in slots_of(network).items() if slot.get() not in unused}
+    for weight in unused:  # They stay on the meta device.
+        weight.requires_grad_(False)
+    if tuning.uses_adapters:
+        add_adapters(network, lora_config(network, tuning))
+    model = Scorer(network, choices, recipe.training.router_aux_loss)
+    sharding = Sharding(model, layout, choices)
+    for part, names in names_by_part(slots, blocks).items():
+        own = {name: slots[name] for name in names}
+        if not source.quantization:
+            fill(own, {name: tensor.to(device) for name, tensor in source.read(names, dtype).items()}, source.name)
+        if part != REST:
+            initialise_adapters(blocks[part], part, recipe.run.seed, device)
+            if tuning.method == "qlora":
+                _quantize(blocks[part], own, layers, experts)
+            sharding.shard(blocks[part])
+    _move_buffers(network, device)
+    sharding.shard(model, ignored=unused)
+    if choices.activation_checkpointing:
+        model.turn_on_checkpointing()
+    trained = sum(weight.numel() for weight in model.trained_parameters().values())
+    logger.info("%s: %s parameters; %s trains %s", source.name, f"{parameters:,}", tuning.method, f"{trained:,}")
+    return model, sharding

@@ -1,0 +1,104 @@
+"""What a job does on each node: get the data and the model ready, then start the workers."""
+
+import logging
+import os
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.planning.choices import devices_per_node
+from launcher.planning.hardware import Instance
+from launcher.recipe.saved import read_saved
+from launcher.recipe.schema import Config
+from launcher.recipe.schema.base import BUILTIN
+from launcher.runs.outputs import Outputs, Progress
+from launcher.support.errors import EXIT_STOPPED, Refusal
+from launcher.support.shipped import COLLECTION
+from launcher.training.failures import Whereabouts, report
+from launcher.training.signals import on_stop_signal
+from launcher.training.supervisors import become_hyperpodrun, is_only_node, run_elastic_agent
+
+logger = logging.getLogger(__name__)
+
+
+def _count_devices(config: Config) -> int:
+    import torch
+
+    gpus = torch.cuda.device_count()
+    devices = devices_per_node(config, Instance("this node", gpu_count=gpus))
+    if 0 < gpus < devices:
+        raise Refusal(f"recipes.trainer.devices is {devices}, but this node has {gpus} GPUs.")
+    if devices > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // devices, 1)))
+    return devices
+
+
+def _get_ready(config: Config, where: Whereabouts) -> None:
+    """Slow work that must not run against a collective's time-out. Bad data is found before any weight is fetched."""
+    where.phase = "reading the data"
+    from launcher.data.prepare import prepare
+
+    prepare(config)
+    where.phase = "fetching the model"
+    from launcher.training.model.source import ModelSource
+
+    logger.debug("Weights: %s", ModelSource(config).weight_files)
+
+
+def _script(entry_script: str) -> str:
+    name = entry_script.removeprefix(BUILTIN)
+    path = Path(entry_script) if name == entry_script else COLLECTION / "scripts" / f"{name}.py"
+    if not path.is_file():
+        raise Refusal(f"recipes.technique.entry_script: {entry_script} does not exist on this node.")
+    return str(path)
+
+
+def _run(config: Config, recipe_file: Path, supervisor: str, where: Whereabouts) -> int:
+    technique, devices = config.recipes.technique, _count_devices(config)
+    if technique.name == "script":
+        program = [_script(technique.entry_script), *technique.args]
+    else:
+        _get_ready(config, where)
+        program = ["-m", "launcher.training.worker", str(recipe_file)]
+        os.environ["PYTHONSAFEPATH"] = "1"  # No `launcher` folder in the working directory stands in for ours.
+    where.phase = "running the workers"
+    if supervisor == "hyperpodrun":
+        become_hyperpodrun(devices, program)
+    if technique.name == "script":
+        Outputs.of(config).write_progress(Progress("running"))
+        status = run_elastic_agent(config, devices, program)
+        Outputs.of(config).write_progress(Progress("stopped" if status else "finished"))
+        return status
+    if devices > 1 or not is_only_node():
+        return run_elastic_agent(config, devices, program)
+    # A lone worker needs no supervisor, and this process has loaded the libraries already.
+    stop = threading.Event()
+    on_stop_signal(stop.set)
+    from launcher.training.layout import Place
+    from launcher.training.worker import work
+
+    return work(config, Place(), stop)
+
+
+def run_node(recipe_file: Path, supervisor: str) -> int:
+    """Returns the exit status."""
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # Micro-batches differ in length, which fragments memory.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    config = read_saved(recipe_file)
+    outputs, where = Outputs.of(config), Whereabouts("starting")
+    try:
+        outputs.failure_file.unlink(missing_ok=True)
+        status = _run(config, recipe_file, supervisor, where)
+    except SystemExit as stopped:  # A signal came before there was anything to save.
+        if stopped.code != EXIT_STOPPED:
+            raise
+        status = EXIT_STOPPED
+        if outputs.progress() is None:
+            outputs.write_progress(Progress("stopped"))
+    except Exception as error:
+        status = report(outputs, where, error)
+    if status not in (0, EXIT_STOPPED) and (progress := outputs.progress()) and progress.state != "finished":
+        outputs.write_progress(replace(progress, state="failed"))
+    sys.stdout.flush()
+    return status

@@ -1,0 +1,17 @@
+"""SFT and pretraining: the mean cross-entropy of the labelled tokens."""
+
+from collections.abc import Sequence
+
+import torch
+
+from launcher.data.examples import ExampleSet
+from launcher.training.batches import MicroBatch
+from launcher.training.model.scores import Scores
+
+
+class NextToken:
+    def loss(self, scores: Scores, batch: MicroBatch) -> torch.Tensor:
+        return scores.loss(lambda log_probs, _: -log_probs)
+
+    def denominator(self, examples: ExampleSet, indices: Sequence[int]) -> float:
+        return float(examples.trained_counts[list(indices)].sum())

@@ -1,0 +1,138 @@
+"""Run a set of examples through the model, on all ranks. If memory runs out, use less and run them again."""
+
+import gc
+import logging
+import resource
+from collections.abc import Callable, Sequence
+
+import torch
+
+from launcher.data.examples import Example, ExampleSet
+from launcher.planning.choices import Choices
+from launcher.support.errors import Failure
+from launcher.training.batches import MicroBatch, deal, heaviest_micro_batch
+from launcher.training.layout import Layout
+from launcher.training.model.scorer import Scorer
+from launcher.training.model.scores import Scores
+from launcher.training.objectives import Objective
+from launcher.training.sharding import Sharding
+
+logger = logging.getLogger(__name__)
+Rounds = list[list[list[int]]]  # Indices of examples, by round and then by rank.
+
+
+class Interrupted(Exception):
+    """All ranks have agreed to stop before these examples were done."""
+
+
+class DoesNotFit(Failure):
+    """Raised on all ranks together, so they can still save."""
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def _no_loss(scores: Scores, _: MicroBatch) -> torch.Tensor:
+    return scores.loss(lambda log_probs, _: log_probs * 0)
+
+
+class Passes:
+    def __init__(
+        self,
+        model: Scorer,
+        sharding: Sharding,
+        layout: Layout,
+        objective: Objective,
+        choices: Choices,
+        stop_requested: Callable[[], bool],
+    ) -> None:
+        self._model, self._sharding, self._layout, self._objective = model, sharding, layout, objective
+        self._budget = choices.micro_batch_tokens if model.packs else 1
+        self._checkpointing = choices.activation_checkpointing
+        self._stop_requested = stop_requested
+
+    def loss(self, examples: ExampleSet, indices: Sequence[int], *, train: bool) -> float:
+        """The loss over these examples. With `train`, each rank is left with its share of the gradient."""
+        lengths, ranks = examples.lengths[list(indices)].tolist(), self._layout.world_size
+
+        def rounds() -> Rounds:
+            dealt = deal(lengths, ranks, self._budget)
+            return [[[indices[member] for member in batch] for batch in batches] for batches in dealt]
+
+        return self._until_it_fits(examples, rounds, self._objective.denominator(examples, indices), train)
+
+    def probe(self, examples: ExampleSet, batch_size: int) -> None:
+        """Meet the run's heaviest micro-batch now, and not hours in. Twice, so that gradients are in place too."""
+        limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+        if self._layout.device.type == "cpu" and all(limit == resource.RLIM_INFINITY for limit in limits):
+            return  # Running out of host memory raises no error to act on: the kernel kills the process.
+        ranks = self._layout.world_size
+
+        def rounds() -> Rounds:
+            return [[heaviest_micro_batch(examples.lengths, batch_size, ranks, self._budget)] * ranks] * 2
+
+        self._until_it_fits(examples, rounds, denominator=1.0, train=True)
+        self._model.zero_grad()
+
+    def _until_it_fits(
+        self, examples: ExampleSet, rounds: Callable[[], Rounds], denominator: float, train: bool
+    ) -> float:
+        self._model.train(train)
+        while True:
+            planned, total = rounds(), torch.zeros((), device=self._layout.device)
+            for number, batches in enumerate(planned, start=1):
+                loss = self._try_pass([examples[index] for index in batches[self._layout.rank]], denominator, train)
+                failed, stop = self._layout.gather(loss is None, self._stop_requested()).bool().T
+                if loss is None or failed.any():
+                    self._use_less_memory(examples, [batch for batch, bad in zip(batches, failed, strict=True) if bad])
+                    break
+                if stop.any() and number < len(planned):  # A long step would outlast the time that we are given.
+                    raise Interrupted
+                total += loss
+            else:
+                return float(self._layout.gather(float(total)).sum())
+
+    def _pass(self, examples: Sequence[Example], denominator: float, train: bool) -> torch.Tensor:
+        with torch.set_grad_enabled(train):
+            batch = MicroBatch(examples, self._layout.device)
+            loss: torch.Tensor = self._model(batch, self._objective.loss if examples else _no_loss) / denominator
+        if train:
+            loss.backward()
+        else:
+            self._sharding.reset()
+        return loss.detach()
+
+    def _try_pass(self, examples: Sequence[Example], denominator: float, train: bool) -> torch.Tensor | None:
+        """None if memory ran out."""
+        if not examples and not self._sharding.active:
+            return torch.zeros((), device=self._layout.device)
+        self._sharding.begin_pass()
+        try:
+            return self._pass(examples, denominator, train)
+        except (RuntimeError, MemoryError) as error:
+            if not (_is_out_of_memory(error) and self._sharding.can_catch_up):
+                raise
+        # Out here, the traceback no longer holds the failed pass's tensors.
+        gc.collect()
+        torch.cuda.empty_cache()
+        self._sharding.catch_up(lambda: self._pass([], denominator, train))
+        return None
+
+    def _use_less_memory(self, examples: ExampleSet, failed: list[list[int]]) -> None:
+        self._model.zero_grad()
+        smallest = min(failed, key=lambda batch: (len(batch) > 1, examples.lengths[batch].sum()))
+        tokens = int(examples.lengths[smallest].sum())
+        if len(smallest) > 1:
+            self._budget = min(self._budget, tokens) * 2 // 3 or 1
+            logger.warning("Out of memory at %d tokens; going on with micro_batch_tokens=%d.", tokens, self._budget)
+        elif not self._checkpointing:
+            self._checkpointing = True
+            self._model.turn_on_checkpointing()
+            logger.warning("Out of memory at %d tokens; going on with activation checkpointing.", tokens)
+        else:
+            what = f"The example at {examples[smallest[0]].origin} ({tokens} tokens)" if smallest else "The model"
+            raise DoesNotFit(
+                f"{what} does not fit in memory, even alone and with activation checkpointing. To continue this run, "
+                "shard it (recipes.trainer.strategy=fsdp) over more or larger GPUs; or lower recipes.data.max_length."
+            )

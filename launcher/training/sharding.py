@@ -1,0 +1,89 @@
+"""FSDP2, and getting a rank back in step with the others after it ran out of memory in the middle of a pass."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from launcher.planning.choices import Choices
+from launcher.training.layout import Layout
+
+# torch 2.13 renamed these.
+_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class _CountedCollectives:
+    """FSDP's all-gather and reduce-scatter, counted within a pass. The first `skip` of them are not sent."""
+
+    def __init__(self) -> None:
+        self.count = self.skip = 0
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any) -> Any:
+        work = None
+        if self.count < self.skip:
+            output_tensor.zero_()
+        else:
+            work = (_REDUCE_SCATTER if "op" in options else _ALL_GATHER)(output_tensor, input_tensor, **options)
+        self.count += 1
+        return work
+
+
+class Sharding:
+    """Does nothing where the model is not sharded."""
+
+    def __init__(self, root: nn.Module, layout: Layout, choices: Choices) -> None:
+        self._root, self._mesh, self._collectives = root, layout.shard_mesh, _CountedCollectives()
+        self._precision = MixedPrecisionPolicy(getattr(torch, choices.dtype), torch.float32, cast_forward_inputs=False)
+        on_gpu = layout.device.type == "cuda"
+        self._offload = CPUOffloadPolicy(pin_memory=on_gpu) if choices.cpu_offload else OffloadPolicy()
+
+    @property
+    def active(self) -> bool:
+        return self._mesh is not None
+
+    def shard(self, module: nn.Module, ignored: Collection[nn.Parameter] = ()) -> None:
+        if not self.active:
+            return
+        options = {"mp_policy": self._precision, "offload_policy": self._offload, "ignored_params": set(ignored)}
+        sharded = fully_shard(module, mesh=self._mesh, **cast(Any, options))
+        # The loss is normalised over the whole step, so gradients add up.
+        sharded.set_force_sum_reduction_for_comms(True)
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_custom_all_gather(cast(Any, self._collectives))
+        sharded.set_custom_reduce_scatter(cast(Any, self._collectives))
+
+    @property
+    def can_catch_up(self) -> bool:
+        return not self.active or hasattr(FSDPModule, "reset_iter_state")  # New in torch 2.13.
+
+    def begin_pass(self) -> None:
+        self._collectives.count = self._collectives.skip = 0
+
+    def reset(self) -> None:
+        """Forget a pass that had no backward pass, so that every pass sends the same collectives."""
+        if isinstance(self._root, FSDPModule):
+            self._root.reset_iter_state() if self.can_catch_up else self._root.reshard()
+
+    def catch_up(self, tiny_pass: Callable[[], object]) -> None:
+        """Send the collectives that a failed pass still owes, or the other ranks would wait for them.
+
+        Every pass sends the same ones, whatever its size. The gradients are worthless afterwards.
+        """
+        if self.active:
+            self.reset()
+            self._collectives.skip, self._collectives.count = self._collectives.count, 0
+            tiny_pass()

@@ -1,0 +1,93 @@
+"""`python -m launcher.training.tools`: the work of the `generate` and `export` commands, which needs torch."""
+
+import json
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from launcher.runs.folder import RunFolder
+from launcher.support.errors import EXIT_REFUSED, Refusal
+from launcher.support.files import atomic_folder
+from launcher.support.logs import log_to
+from launcher.training.checkpoints.library import Checkpoints
+from launcher.training.checkpoints.storage import Damaged
+from launcher.training.export import write_merged, write_tuned
+from launcher.training.generate import Speaker
+
+logger = logging.getLogger("launcher.training.tools")
+
+
+def generate(folder: RunFolder, prompt: str | None, max_new_tokens: int, temperature: float, base: bool) -> None:
+    """Answer `prompt`, or else each line of standard input."""
+    config, model_dir = folder.config(), folder.outputs().model_dir
+    speaker = Speaker(config, model_dir, tuned=not base)
+    system = config.recipes.data.system_prompt
+    if prompt is None and sys.stdin.isatty():
+        logger.info("Type a prompt and press Enter. Ctrl-D ends.")
+    for text in [prompt] if prompt is not None else filter(None, map(str.strip, sys.stdin)):
+        if config.recipes.technique.name == "pretrain":
+            ids = speaker.tokenizer(text)["input_ids"]
+        else:
+            turns = [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": text}]
+            ids = speaker.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)[
+                "input_ids"
+            ]
+        sys.stdout.write(speaker.continue_from(ids, max_new_tokens, temperature) + "\n")
+        sys.stdout.flush()
+
+
+def _export_checkpoint(folder: RunFolder, checkpoints: Checkpoints, step: int, dtype: torch.dtype, to: Path) -> None:
+    config, read = folder.config(), checkpoints.weights_of(checkpoints.open(step))
+    if not config.recipes.tuning.uses_adapters:
+        write_tuned(config, read, dtype, to)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        write_tuned(config, read, dtype, Path(scratch) / "adapter")
+        write_merged(config, Path(scratch) / "adapter", dtype, to)
+
+
+def export(folder: RunFolder, step: int | None, output: str) -> None:
+    """Write whole weights: of the finished model, or of a checkpoint, by default the latest sound one."""
+    config, outputs, to = folder.config(), folder.outputs(), Path(output)
+    progress = outputs.progress()
+    dtype = getattr(torch, (progress and progress.dtype) or "float32")
+    if step is None and outputs.model_dir.is_dir():
+        if config.recipes.tuning.uses_adapters:
+            write_merged(config, outputs.model_dir, dtype, to)
+        else:
+            with atomic_folder(to) as copy:
+                shutil.copytree(outputs.model_dir, copy, dirs_exist_ok=True)
+        return
+    elsewhere = config.recipes.exp_manager.checkpoint_dir or not outputs.checkpoints_dir.is_dir()
+    checkpoints = Checkpoints((elsewhere and progress and progress.checkpoints) or str(outputs.checkpoints_dir))
+    saved = checkpoints.steps()
+    for candidate in [each for each in saved if step in (None, each)]:
+        try:
+            _export_checkpoint(folder, checkpoints, candidate, dtype, to)
+        except Damaged as damage:
+            logger.warning("The checkpoint of step %d is passed over: %s.", candidate, damage)
+        else:
+            logger.info("Exported the checkpoint of step %d", candidate)
+            return
+    wanted = "no model and no sound checkpoint" if step is None else f"no sound checkpoint of step {step}"
+    raise Refusal(f"{folder.path} has {wanted}. Saved steps: {', '.join(map(str, saved)) or 'none'}.")
+
+
+def main(arguments: list[str]) -> int:
+    tool, run, options = arguments
+    log_to(sys.stderr)
+    try:
+        (generate if tool == "generate" else export)(RunFolder(Path(run)), **json.loads(options))
+    except Refusal as refusal:
+        logger.error("%s", refusal, exc_info=os.environ.get("HYDRA_FULL_ERROR") == "1")
+        return EXIT_REFUSED
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

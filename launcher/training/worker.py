@@ -1,0 +1,66 @@
+"""One training process. A supervisor starts it as `python -m launcher.training.worker RECIPE`."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.support.errors import EXIT_FAILED
+from launcher.support.logs import log_to
+from launcher.training.signals import on_stop_signal
+
+if TYPE_CHECKING:
+    from launcher.recipe.schema import Config
+    from launcher.training.layout import Place
+
+logger = logging.getLogger("launcher.training.worker")
+
+
+def work(config: "Config", place: "Place", stop: threading.Event) -> int:
+    """Train, and return the exit status."""
+    from launcher.runs.outputs import Outputs
+    from launcher.training.failures import Whereabouts, lost_a_peer, report
+    from launcher.training.job import Job
+
+    log_to(sys.stdout, logging.INFO if place.rank == 0 else logging.ERROR)
+    where = Whereabouts("starting", place.rank)
+    try:
+        return Job(config, place, where, stop.is_set).run()
+    except Exception as error:
+        if config.recipes.elastic_policy.is_elastic and lost_a_peer(error):
+            logger.warning("A node has left; the others go on from the last checkpoint.")
+            return EXIT_FAILED
+        return report(Outputs.of(config), where, error)
+
+
+def _end_with_supervisor(supervisor: int) -> None:
+    """A worker has a session of its own, and would otherwise hold its GPU after the supervisor is killed."""
+    while os.getppid() == supervisor:
+        time.sleep(0.1)
+    os._exit(EXIT_FAILED)
+
+
+def main() -> None:
+    # Both come before the imports, which take seconds.
+    stop = threading.Event()
+    on_stop_signal(stop.set)
+    threading.Thread(target=_end_with_supervisor, args=(os.getppid(),), daemon=True).start()
+    from launcher.recipe.saved import read_saved
+    from launcher.runs.outputs import Outputs
+    from launcher.training.layout import Place
+
+    config = read_saved(Path(sys.argv[1]))
+    outputs, elastic = Outputs.of(config), config.recipes.elastic_policy.is_elastic
+    status = EXIT_FAILED if elastic and outputs.failure() else work(config, Place.from_environment(), stop)
+    if elastic and outputs.failure():  # Starting the workers again would only repeat the error.
+        os.kill(os.getppid(), signal.SIGTERM)
+    sys.stdout.flush()
+    os._exit(status)  # After a failure, a normal exit can wait for ever on a collective.
+
+
+if __name__ == "__main__":
+    main()
