@@ -1,4 +1,4 @@
-# Later entries win. Keys that no file sets take the schema's defaults (docs/keys.md).
+# Later entries win. Keys that nothing sets take their value from suited.yaml or the schema (docs/keys.md).
 defaults:
   - _self_
   - cluster: local

@@ -5,6 +5,7 @@ from typing import Any
 
 from launcher.cli.arguments import add_overrides, print_json, verb_parser
 from launcher.recipe.compose import draft_config, finish
+from launcher.recipe.interpolation import interpolates
 from launcher.recipe.keys import flatten, set_key
 from launcher.recipe.secrets import secret_keys
 from launcher.recipe.yaml_files import to_yaml
@@ -16,7 +17,7 @@ def _shown(overrides: Sequence[str], config_dir: str | None, *, resolve: bool) -
     tree = finish(draft, check_files=False).model_dump(mode="json")
     if not resolve:
         for key, value in flatten(draft.tree).items():
-            if isinstance(value, str) and "${" in value:
+            if interpolates(value):
                 set_key(tree, key, value)
     for key in secret_keys(tree):
         set_key(tree, key, MASK)

@@ -1,110 +1,143 @@
 """Overrides in, validated config out."""
 
+import copy
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from launcher.recipe.catalog import choices, config_folders
-from launcher.recipe.groups import as_literal, merge_groups, unknown_choice
-from launcher.recipe.keys import delete_key, flatten, set_key, types_at
+from launcher.recipe import interpolation
+from launcher.recipe.catalog import CHOICE_KEYS, GROUPS, config_folders
+from launcher.recipe.draft import Draft
+from launcher.recipe.groups import default_picks
+from launcher.recipe.keys import delete_key, get_key, merged, set_key
+from launcher.recipe.layers import Layer, take_kinds
 from launcher.recipe.overrides import Override
 from launcher.recipe.schema import Config
-from launcher.recipe.schema.base import exists
 from launcher.recipe.secrets import secret_keys, take_secrets
-from launcher.recipe.validation import unknown_key, unused_settings, validate
-from launcher.recipe.yaml_files import read_yaml
+from launcher.recipe.stack import Folders, recipe_layers, site_layers, stacked
+from launcher.recipe.suited import with_suited_defaults
+from launcher.recipe.validation import unused_settings, validate
 from launcher.support.errors import Refusal
+from launcher.support.logs import redact
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass
-class Draft:
-    """A composed config before validation, with the problems met so far."""
-
-    tree: dict[str, Any] = field(default_factory=dict)
-    typed_secrets: dict[str, str] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
+_KIND_KEYS = ("cluster_type", *(key for group, key in CHOICE_KEYS.items() if group != "model"))
 
 
-def _merge_picked_groups(overrides: Sequence[Override], folders: Sequence[Path], draft: Draft) -> None:
-    given = {override.key: override.text for override in overrides}
-    picked = {override.key: override.text for override in overrides if override.picks_group}
-    if "cluster_type" in given:
-        picked.setdefault("cluster", given["cluster_type"])
-    recipe_file = None
-    for group, name in list(picked.items()):
-        known = choices(group, folders)
-        if group == "recipes" and name not in known and (name.endswith((".yaml", ".yml")) or exists(name)):
-            recipe_file = Path(picked.pop(group)).expanduser()
-            recipe_file = recipe_file / "recipe.yaml" if recipe_file.is_dir() else recipe_file
-        elif name not in known:
-            draft.problems.append(unknown_choice(group, picked.pop(group), folders))
-        elif group == "recipes":
-            recipe_file = known[picked.pop(group)]
-    if recipe_file and "cluster" not in picked and (wanted := read_yaml(recipe_file).get("cluster_type")):
-        picked["cluster"] = wanted
-    draft.tree = merge_groups(picked, recipe_file, folders)
+def _parsed(arguments: Sequence[str], draft: Draft) -> list[Override]:
+    overrides = []
+    for argument in arguments:
+        try:
+            override = Override.parse(argument)
+            if override.is_known:
+                overrides.append(override)
+            else:
+                from launcher.recipe import aws  # Its tables load only for those who use them.
+
+                overrides += aws.translate(override, draft)
+        except Refusal as refusal:
+            draft.problems += refusal.problems
+    return [override for override in overrides if not override.keeps_default]
+
+
+def _chooses(override: Override) -> bool:
+    return override.key in (*GROUPS, *_KIND_KEYS)
+
+
+def _chosen_on_command_line(overrides: Sequence[Override], draft: Draft) -> Layer:
+    layer = Layer()
+    for override in filter(_chooses, overrides):
+        if override.deletes:
+            draft.problems.append(f"{override.key} cannot be removed. Choose another with {override.key}=NAME.")
+        elif override.key in GROUPS:
+            layer.picks[override.key] = override.given
+        else:
+            set_key(layer.values, override.key, override.given)
+    return take_kinds(layer)
+
+
+def _recipe_name(layers: Sequence[Layer], overrides: Sequence[Override]) -> str | None:
+    """The recipe named last. The demo stands in until the user brings both a model and data."""
+    if named := [layer.picks.pop("recipes") for layer in layers if "recipes" in layer.picks]:
+        return named[-1]
+    keys = [override.key for override in overrides]
+    own_model = "model" in keys or CHOICE_KEYS["model"] in keys
+    own_data = any(key.startswith("recipes.data.train") for key in keys)
+    default = default_picks()["recipes"]
+    return None if default == "demo" and own_model and own_data else default
+
+
+def _layers(overrides: Sequence[Override], folders: Folders, draft: Draft) -> list[Layer]:
+    site, command_line = site_layers(folders), _chosen_on_command_line(overrides, draft)
+    name = _recipe_name([*site, command_line], overrides)
+    try:
+        return [*site, *(recipe_layers(name, folders, draft) if name else ()), command_line]
+    except Refusal as refusal:
+        draft.problems += refusal.problems
+        draft.doubtful += ["cluster", "recipes.technique"]
+        return [*site, command_line]
+
+
+def _apply(override: Override, draft: Draft) -> None:
+    try:
+        if override.deletes:
+            delete_key(draft.tree, override.key)
+            return
+        value, earlier = interpolation.as_literal(override.value()), get_key(draft.tree, override.key)
+        both_maps = isinstance(value, dict) and isinstance(earlier, dict)
+        set_key(draft.tree, override.key, merged(earlier, value) if both_maps else value)
+    except ValueError as error:
+        draft.problems.append(str(error) if isinstance(error, Refusal) else f"{override.key}: {error}.")
 
 
 def draft_config(arguments: Sequence[str], config_dir: str | Path | None = None) -> Draft:
-    draft, overrides = Draft(), []
-    for argument in arguments:
-        try:
-            overrides.append(Override.parse(argument))
-        except Refusal as refusal:
-            draft.problems += refusal.problems
+    """The composed tree, with interpolations unresolved, and the problems met so far."""
+    draft, folders = Draft(), config_folders(config_dir)
+    overrides = _parsed(arguments, draft)
+    try:
+        draft.tree = stacked(_layers(overrides, folders, draft), folders, draft)
+    except Refusal as refusal:
+        raise Refusal(*draft.problems, *refusal.problems) from None
     for override in overrides:
-        if not (override.picks_group or override.key == "cluster_type" or types_at(override.key)):
-            draft.problems.append(unknown_key(override.key))
-    overrides = [override for override in overrides if not override.keeps_default]
-    _merge_picked_groups(overrides, config_folders(config_dir), draft)
-    for override in overrides:
-        try:
-            if override.deletes:
-                delete_key(draft.tree, override.key)
-            elif override.key == "cluster_type" or (types_at(override.key) and not override.picks_group):
-                set_key(draft.tree, override.key, as_literal(override.value()))
-        except ValueError as error:
-            draft.problems.append(str(error) if isinstance(error, Refusal) else f"{override.key}: {error}.")
+        if not _chooses(override):
+            _apply(override, draft)
+    draft.tree = with_suited_defaults(draft.tree)
+    if draft.from_aws or str(get_key(draft.tree, CHOICE_KEYS["model"])).endswith("-bf16"):
+        from launcher.recipe import aws
+
+        aws.complete(draft)
     return draft
 
 
-def _resolve(draft: Draft) -> dict[str, Any]:
-    """Resolve interpolations. Secrets are taken out first, so that no other key can pick one up."""
-    flat = flatten(draft.tree)
-    for key in secret_keys(draft.tree):
-        set_key(draft.tree, key, str(flat[key]).replace("\\${", "${"))
-    draft.typed_secrets = take_secrets(draft.tree)
-    flat = flatten(draft.tree)
-    for key in secret_keys(draft.tree):
-        set_key(draft.tree, key, as_literal(flat[key]))
-    try:
-        return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(draft.tree), resolve=True))
-    except OmegaConfBaseException as error:
-        reason = str(error).splitlines()[0]
-        raise Refusal(*draft.problems, f"{error.full_key}: cannot resolve its ${{...}}: {reason}.") from error
+def _own_problems(refusal: Refusal, draft: Draft, doubtful: Sequence[str]) -> list[str]:
+    """Validation's problems, without those that follow from an earlier one, and under the user's spelling."""
+    problems = []
+    for problem in refusal.problems:
+        key, _, reason = problem.partition(": ")
+        if not any(f"{key}.".startswith(f"{other}.") for other in doubtful):
+            problems.append(f"{draft.spellings[key]} (here {key}): {reason}" if key in draft.spellings else problem)
+    return problems
 
 
 def finish(draft: Draft, *, check_files: bool = True) -> Config:
-    tree = _resolve(draft)
-    problems = list(draft.problems)
-    cluster = flatten(tree).get("cluster.type")
-    if (wanted := tree.pop("cluster_type", None) or cluster) != cluster:
+    tree = copy.deepcopy(draft.tree)
+    for key in secret_keys(tree):
+        set_key(tree, key, interpolation.from_literal(str(get_key(tree, key))))
+    typed_secrets = take_secrets(tree)
+    unresolved = interpolation.resolve(tree)
+    problems = [*draft.problems, *unresolved.values()]
+    cluster = get_key(tree, "cluster.type")
+    if (wanted := tree.pop("cluster_type", None) or cluster) != cluster:  # From an edited config.yaml.
         problems.append(f"cluster_type={wanted} contradicts cluster={cluster}. Give one of them.")
     try:
-        config = validate(tree, files_must_exist=check_files and cluster == "local")
+        config = validate(tree, files_must_exist=check_files and cluster == "local" and "cluster" not in draft.doubtful)
     except Refusal as refusal:
-        raise Refusal(*dict.fromkeys([*problems, *refusal.problems])) from refusal
+        problems += _own_problems(refusal, draft, [*draft.doubtful, *unresolved])
     if problems:
-        raise Refusal(*problems)
-    config._typed_secrets = draft.typed_secrets
-    for line in unused_settings(config):
+        raise Refusal(*dict.fromkeys(map(redact, problems)))
+    config._typed_secrets = typed_secrets
+    for line in dict.fromkeys([*draft.notes, *unused_settings(config)]):
         logger.warning(line)
     return config
 

@@ -1,77 +1,88 @@
-"""Hydra's part of composition: merging config.yaml, the chosen group files and the recipe."""
+"""Hydra's part of composition: config.yaml and the chosen file of each group."""
 
-import re
+import copy
+import json
 from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.recipe.catalog import GROUPS, choices
-from launcher.recipe.schema import Recipe
+from launcher.recipe.catalog import CHOICE_KEYS, choices, files_named, unknown_choice
+from launcher.recipe.keys import flatten
+from launcher.recipe.source import FolderSource
 from launcher.recipe.yaml_files import read_yaml
-from launcher.support.errors import Refusal, did_you_mean
-from launcher.support.files import without_version
+from launcher.support.errors import Refusal
 from launcher.support.shipped import COLLECTION
 
-_FROM_FILE = "from_file"
+# Hydra's settings for its own logs and folders, which we never use. Loading them is a third of a composition.
+_UNUSED_BY_US = ("output", "help", "hydra_help", "hydra_logging", "job_logging", "env", "launcher", "sweeper")
 
 
-def as_literal(value: Any) -> Any:
-    """Escape `${`, so that OmegaConf hands the text back as it is."""
-    if isinstance(value, dict):
-        return {key: as_literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [as_literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+@cache
+def primary_config() -> dict[str, Any]:
+    return read_yaml(COLLECTION / "config.yaml")
 
 
-def unknown_choice(group: str, name: str, folders: Sequence[Path]) -> str:
-    known = choices(group, folders)
-    same_ending = [other for other in known if other.endswith(f"/{name.rpartition('/')[2]}")]
-    hint = f" Did you mean {same_ending[0]}?" if same_ending else did_you_mean(name, known)
-    return f"{group}: there is no {name!r}.{hint} `hyperlaunch list` shows the choices."
+def default_picks() -> dict[str, str]:
+    entries = (entry for entry in primary_config()["defaults"] if isinstance(entry, dict))
+    return {group: name for entry in entries for group, name in entry.items()}
 
 
-def _recipe_file(path: Path) -> dict[str, Any]:
-    content = read_yaml(path)
-    if "format_version" in content:  # A run's recipe.yaml, which is resolved already.
-        saved = as_literal(without_version(content, path))
-        return {"defaults": [{"override /cluster": saved["cluster"]["type"]}], **saved}
-    if "recipes" not in content:  # The sections may stand at the top of the file.
-        sections = [key for key, value in content.items() if key in Recipe.model_fields and isinstance(value, dict)]
-        content["recipes"] = {key: content.pop(key) for key in sections}
-    return content
+def _edits(folders: Sequence[Path]) -> tuple[tuple[str, int, int], ...]:
+    """What changes when a user edits a file, as happens between two loads in a notebook."""
+    paths = (path for folder in folders if folder != COLLECTION for path in folder.glob("*/*.y*ml") if path.is_file())
+    return tuple((str(path), path.stat().st_mtime_ns, path.stat().st_size) for path in paths)
 
 
-def merge_groups(picked: Mapping[str, str], recipe_file: Path | None, folders: Sequence[Path]) -> dict[str, Any]:
-    """The merged tree, with interpolations unresolved."""
-    store = ConfigStore.instance()
-    # Hydra looks beside the primary config first. Held in memory, it lets the user's folders come before ours.
-    primary = read_yaml(COLLECTION / "config.yaml") | {"hydra": {"searchpath": [f"file://{f}" for f in folders]}}
-    store.store(name="hyperlaunch", node=primary)
+def _refusal(error: Exception, folders: Sequence[Path]) -> Refusal:
+    if isinstance(error, MissingConfigException):
+        group, _, name = str(error.missing_cfg_file).lstrip("/").rpartition("/")
+        return Refusal(unknown_choice(group or "defaults", name, choices(group, folders) if group else ()))
+    if isinstance(error, OmegaConfBaseException):  # Its message may quote the value, which may be a secret.
+        return Refusal(f"{error.full_key}: a group file's value is not valid. Write a plain ${{ as \\${{.")
+    if isinstance(error, RecursionError):
+        return Refusal("Two group files name each other under `defaults`. Remove one of the entries.")
+    return Refusal(f"Cannot compose the config: {' '.join(str(error).split())}")
+
+
+@lru_cache(maxsize=1024)
+def _composed(defaults_json: str, folders: tuple[Path, ...], _edited: object) -> dict[str, Any]:
+    Plugins.instance().register(FolderSource)
+    primary = primary_config() | {
+        "defaults": [*json.loads(defaults_json), *({f"override hydra/{group}": None} for group in _UNUSED_BY_US)],
+        "hydra": {"searchpath": [FolderSource.address(folders)]},
+    }
     host = GlobalHydra.instance().hydra  # A program that calls us may be a Hydra application itself.
     GlobalHydra.instance().clear()
     try:
-        if recipe_file:
-            store.store(group="recipes", name=_FROM_FILE, node=_recipe_file(recipe_file), package="_global_")
-            picked = {**picked, "recipes": _FROM_FILE}
+        ConfigStore.instance().store(name="hyperlaunch", node=primary)
         with initialize(config_path=None, version_base="1.3"):
-            merged = compose("hyperlaunch", [f"{group}='{name}'" for group, name in picked.items()])
-    except MissingConfigException as error:
-        group, _, name = str(error.missing_cfg_file).lstrip("/").partition("/")
-        problem = unknown_choice(group, name, folders) if group in GROUPS else str(error).splitlines()[0]
-        raise Refusal(problem) from error
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-        if isinstance(error, Refusal):
-            raise
-        raise Refusal(f"Cannot compose the recipe: {' '.join(str(error).split())}") from error
+            return cast(dict[str, Any], OmegaConf.to_container(compose("hyperlaunch")))
+    except Refusal:
+        raise
+    except (HydraException, OmegaConfBaseException, ValueError, RecursionError) as error:
+        raise _refusal(error, folders) from None
     finally:
         GlobalHydra.instance().hydra = host
-    return cast(dict[str, Any], OmegaConf.to_container(merged))
+
+
+def merge_groups(picks: Mapping[str, str | None], folders: tuple[Path, ...]) -> dict[str, Any]:
+    """The merged tree, with interpolations unresolved. The site's settings and the recipe go on top of it."""
+    chosen = {**default_picks(), **picks}
+    defaults = ["_self_", *({group: name} for group, name in chosen.items() if group != "recipes")]
+    return copy.deepcopy(_composed(json.dumps(defaults), folders, _edits(folders)))
+
+
+def kind_of(group: str, name: str, folders: tuple[Path, ...]) -> str:
+    """Which of our clusters, techniques or tunings a group file is: `slurm` for a user's file that extends it."""
+    if files_named(f"{group}/{name}", [COLLECTION]):
+        return name
+    return str(flatten(merge_groups({group: name}, folders)).get(CHOICE_KEYS[group]))

@@ -2,17 +2,20 @@
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Sequence
-from pathlib import PurePath
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
-from launcher.recipe.keys import differences
+from launcher.recipe.catalog import CHOICE_KEYS
+from launcher.recipe.keys import decides_result, differences, types_at
 from launcher.recipe.schema import Recipe
 from launcher.recipe.schema.base import KEEPS_RESULT, Section
 from launcher.support.errors import Refusal
 
 FINGERPRINT = "data fingerprint"
+_FILE_KEYS = ("recipes.model.chat_template", "recipes.technique.entry_script")
 
 
 def _deciding(section: Section, prefix: str) -> dict[str, Any]:
@@ -28,26 +31,46 @@ def _deciding(section: Section, prefix: str) -> dict[str, Any]:
 
 
 def identity(recipe: Recipe, data_fingerprint: str | None) -> dict[str, Any]:
-    """The settings that decide the trained model. Data within reach counts by its content, not its path."""
+    """The settings that decide the trained model. A file within reach counts by its content, not its path."""
     settings = _deciding(recipe, "recipes.")
     if recipe.training.max_steps is not None:
         settings.pop("recipes.training.epochs", None)
+    if "recipes.tuning.target_modules" in settings:
+        settings["recipes.tuning.target_modules"] = sorted(set(recipe.tuning.target_modules))
+    for key in _FILE_KEYS:
+        if key in settings and os.path.isfile(settings[key]):  # noqa: PTH113 - a template may be too long for a path.
+            settings[key] = f"sha256:{hashlib.sha256(Path(settings[key]).read_bytes()).hexdigest()[:16]}"
     if data_fingerprint is None:
         return settings
     paths = ("recipes.data.train", "recipes.data.val")
     return {key: value for key, value in settings.items() if key not in paths} | {FINGERPRINT: data_fingerprint}
 
 
+def _described(name_or_path: str, technique: str, method: str) -> str:
+    model = re.sub(r"[^\w.]+", "-", PurePath(name_or_path).name.lower()).strip("-.")[:60] or "model"
+    return "script" if technique == "script" else f"{model}-{technique}-{method}"
+
+
 def run_name(recipe: Recipe, run_identity: dict[str, Any], swept: Sequence[str] = ()) -> str:
     """The user's name, or a prefix and a hash. In a sweep, the user's name is the prefix."""
     if recipe.run.name and not swept:
         return recipe.run.name
-    model = re.sub(r"[^\w.]+", "-", PurePath(recipe.model.name_or_path).name.lower()).strip("-.")[:60] or "model"
-    described = (
-        "script" if recipe.technique.name == "script" else f"{model}-{recipe.technique.name}-{recipe.tuning.method}"
-    )
-    digest = hashlib.sha256(json.dumps([run_identity, list(swept)], sort_keys=True).encode()).hexdigest()
+    # The identity holds the rest already, so a run has one name whether a sweep or a single command starts it.
+    layout = [override for override in swept if not _in_identity(override.partition("=")[0])]
+    digest = hashlib.sha256(json.dumps([run_identity, layout], sort_keys=True).encode()).hexdigest()
+    described = _described(recipe.model.name_or_path, recipe.technique.name, recipe.tuning.method)
     return f"{recipe.run.name or recipe.run.name_prefix or described}-{digest[:8]}"
+
+
+def _in_identity(key: str) -> bool:
+    return key in ("model", "technique", "tuning") or (bool(types_at(key)) and decides_result(key))
+
+
+def has_default_name(saved: Mapping[str, Any]) -> bool:
+    """Whether `run_name` made the name in a saved recipe, which is given by its dotted keys."""
+    described = _described(*(str(saved.get(CHOICE_KEYS[group])) for group in ("model", "technique", "tuning")))
+    prefix = re.escape(str(saved.get("recipes.run.name_prefix") or described))
+    return bool(re.fullmatch(f"{prefix}-[0-9a-f]{{8}}", str(saved.get("recipes.run.name"))))
 
 
 def require_same_identity(earlier: dict[str, Any], now: dict[str, Any], what: str, key_to_change: str) -> None:

@@ -1,12 +1,15 @@
 """Dotted keys: which exist in the schema, and reading and writing them in nested dictionaries."""
 
 from collections.abc import Iterator, Mapping
-from types import UnionType
+from functools import lru_cache
+from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.base import KEEPS_RESULT
 
 
 def alternatives(annotation: Any) -> list[Any]:
@@ -43,6 +46,7 @@ def split_key(key: str) -> list[str]:
     return parts
 
 
+@lru_cache(maxsize=4096)
 def types_at(key: str) -> list[Any]:
     """The types that a key may hold under any cluster or technique; none if the key is unknown."""
     types: list[Any] = [Config]
@@ -51,11 +55,57 @@ def types_at(key: str) -> list[Any]:
     return types
 
 
-def all_keys(section: Any = Config, prefix: str = "") -> Iterator[str]:
+def all_fields(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     for name, field in section.model_fields.items():
-        yield prefix + name
+        yield prefix + name, field
         for member in filter(is_section, alternatives(field.annotation)):
-            yield from all_keys(member, f"{prefix}{name}.")
+            yield from all_fields(member, f"{prefix}{name}.")
+
+
+def all_keys() -> Iterator[str]:
+    return (key for key, _ in all_fields())
+
+
+def decides_result(key: str) -> bool:
+    """Whether a key can change the trained model, and so the default run name."""
+    harmless = (f"{other}." for other, field in all_fields() if KEEPS_RESULT in field.metadata)
+    return key.startswith("recipes.") and not f"{key}.".startswith(tuple(harmless))
+
+
+def schema_defaults() -> dict[str, Any]:
+    """The keys that have a plain default, as a tree."""
+    tree: dict[str, Any] = {}
+    for key, field in all_fields():
+        if isinstance(field.default, str | int | float | NoneType) and not _holds_section(key):
+            set_key(tree, key, field.default)
+    return tree
+
+
+def _holds_section(key: str) -> bool:
+    return not key or any(map(is_section, types_at(key)))
+
+
+def tidied(tree: Mapping[str, Any], place: str = "") -> dict[str, Any]:
+    """A file's keys with `a.b: 1` nested, and without those left blank, which keep their default."""
+    if not _holds_section(place):
+        return dict(tree)
+    tidy: dict[str, Any] = {}
+    for name, value in tree.items():
+        first, dot, rest = str(name).partition(".")
+        key, value = f"{place}.{first}".lstrip("."), {rest: value} if dot else value
+        types = types_at(key)
+        if not (types and (value == "" or (value is None and NoneType not in types))):
+            tidy = merged(tidy, {first: tidied(value, key) if isinstance(value, Mapping) else value})
+    return tidy
+
+
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Hydra's merge: maps join key by key, and any other value replaces the one under it."""
+    tree = dict(under)
+    for name, value in over.items():
+        below = tree.get(name)
+        tree[name] = merged(below if isinstance(below, Mapping) else {}, value) if isinstance(value, Mapping) else value
+    return tree
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -69,6 +119,17 @@ def differences(left: Mapping[str, Any], right: Mapping[str, Any]) -> dict[str, 
     """The keys whose values differ, each with both values."""
     old, new = flatten(left), flatten(right)
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def get_key(tree: Mapping[str, Any], key: str) -> Any:
+    """The value at a dotted key; None where there is none."""
+    node: Any = tree
+    for part in split_key(key):
+        if isinstance(node, list) and part.isdigit() and int(part) < len(node):
+            node = node[int(part)]
+        else:
+            node = node.get(part) if isinstance(node, Mapping) else None
+    return node
 
 
 def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -94,9 +155,7 @@ def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
 
 def delete_key(tree: dict[str, Any], key: str) -> None:
     *parents, last = split_key(key)
-    node: Any = tree
-    for part in parents:
-        node = node.get(part) if isinstance(node, dict) else None
+    node = get_key(tree, ".".join(parents)) if parents else tree
     if isinstance(node, dict):
         node.pop(last, None)
     elif isinstance(node, list) and last.isdigit() and int(last) < len(node):

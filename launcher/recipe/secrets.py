@@ -4,13 +4,16 @@ import os
 import re
 from typing import Any
 
+from launcher.recipe.keys import delete_key, get_key, set_key
 from launcher.recipe.schema import Config
 from launcher.support.errors import Refusal
 from launcher.support.logs import hide
 
 HUB_TOKEN = "HF_TOKEN"
+_HUB_TOKEN_KEY = "recipes.model.hf_access_token"
+_LOOKS_LIKE_HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
 _REFERENCE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(,[^}]*)?\}")
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS|KEY|APIKEY)(_|$)", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS|APIKEY|(^|_)(KEY|PAT))(_|$)", re.IGNORECASE)
 # Such a variable says where a secret is, or how one is used; it is not the secret.
 _ABOUT_A_SECRET = re.compile(r"_(FILE|PATH|DIR|URI|URL|ARN)$|^HF_HUB_DISABLE_", re.IGNORECASE)
 
@@ -19,49 +22,63 @@ def is_secret_variable(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
 
 
-def _secret_slots(tree: dict[str, Any]) -> list[tuple[dict[str, Any], str, str]]:
-    """Each place that holds a secret: its dictionary, its key, and the job's variable for it."""
-    recipe, variables = tree.get("recipes"), tree.get("env_vars")
-    model = recipe.get("model") if isinstance(recipe, dict) else None
-    slots = [(model, "hf_access_token", HUB_TOKEN)] if isinstance(model, dict) and model.get("hf_access_token") else []
-    if isinstance(variables, dict):
-        slots += [(variables, name, name) for name in variables if is_secret_variable(str(name)) and variables[name]]
-    return slots
+def hide_hub_tokens(text: str) -> None:
+    """Mask what looks like a hub token before anything is parsed, since a slip can put one anywhere."""
+    for token in _LOOKS_LIKE_HUB_TOKEN.findall(text):
+        hide(token)
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    reference = _REFERENCE.fullmatch(str(value))
+    source = reference[1] if reference else ""
+    return bool(value) and (is_secret_variable(name) or is_secret_variable(source))
+
+
+def _secret_slots(tree: dict[str, Any]) -> dict[str, str]:
+    """Each key that holds a secret, with the job's variable for it."""
+    variables = tree["env_vars"] if isinstance(tree.get("env_vars"), dict) else {}
+    slots = {f"env_vars.{name}": name for name, value in variables.items() if _is_secret(str(name), value)}
+    return slots | ({_HUB_TOKEN_KEY: HUB_TOKEN} if get_key(tree, _HUB_TOKEN_KEY) else {})
+
+
+def secret_keys(tree: dict[str, Any]) -> list[str]:
+    return list(_secret_slots(tree))
 
 
 def take_secrets(tree: dict[str, Any]) -> dict[str, str]:
     """Put a reference in place of each secret in an unvalidated config, and return the values taken out."""
     typed = {}
-    for holder, key, variable in _secret_slots(tree):
-        value = str(holder[key])
+    for key, variable in _secret_slots(tree).items():
+        value = str(get_key(tree, key)).strip()
         if reference := _REFERENCE.fullmatch(value):
             variable = reference[1]
+            if reference[2] and not os.environ.get(variable):  # The reference has a default, as in `${oc.env:A,null}`.
+                value = reference[2][1:].strip(" '\"")
+                if value in ("", "null"):
+                    delete_key(tree, key)
+                    continue
+                typed[variable] = value
         else:
             typed[variable] = value
         hide(typed.get(variable) or os.environ.get(variable, ""))
-        holder[key] = f"${{oc.env:{variable}}}"
+        set_key(tree, key, f"${{oc.env:{variable}}}")
     hide(os.environ.get(HUB_TOKEN, ""))
     return typed
-
-
-def secret_keys(tree: dict[str, Any]) -> list[str]:
-    return [
-        "recipes.model.hf_access_token" if key != name else f"env_vars.{key}" for _, key, name in _secret_slots(tree)
-    ]
 
 
 def secret_references(config: Config) -> dict[str, str]:
     """The job's secret variables, each with the variable on this machine that supplies it."""
     references = {HUB_TOKEN: HUB_TOKEN} if os.environ.get(HUB_TOKEN) else {}
-    for holder, key, variable in _secret_slots(config.model_dump()):
-        if reference := _REFERENCE.fullmatch(holder[key]):
+    tree = config.model_dump(include={"env_vars": True, "recipes": {"model"}})
+    for key, variable in _secret_slots(tree).items():
+        if reference := _REFERENCE.fullmatch(get_key(tree, key)):
             references[variable] = reference[1]
     return references
 
 
 def plain_variables(config: Config) -> dict[str, str]:
     """The `env_vars` that may be written down."""
-    return {name: value for name, value in config.env_vars.items() if not (value and is_secret_variable(name))}
+    return {name: value for name, value in config.env_vars.items() if not _is_secret(name, value)}
 
 
 def resolve_secrets(config: Config) -> dict[str, str]:

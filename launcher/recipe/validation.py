@@ -1,7 +1,8 @@
 """From a composed tree to a `Config`, with every problem reported at once under its dotted key."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
@@ -12,23 +13,45 @@ from launcher.recipe.keys import all_keys, flatten, types_at
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.base import Section
 from launcher.support.errors import Refusal, did_you_mean
+from launcher.support.logs import redact
 
 _CHOSEN_BY = {"cluster": "type", "recipes.technique": "name"}
+# What other trainers call our keys.
+_USUAL_NAMES = {
+    "lr": "learning_rate",
+    "r": "rank",
+    "lora_r": "rank",
+    "lora_rank": "rank",
+    "lora_alpha": "alpha",
+    "num_train_epochs": "epochs",
+    "max_epochs": "epochs",
+    "max_seq_length": "max_length",
+    "seq_length": "max_length",
+    "nodes": "num_nodes",
+}
 
 
-def unknown_key(key: str) -> str:
+def unknown_key(key: str, other_spellings: Iterable[str] = ()) -> str:
     """The error for a key that the schema lacks, with the likeliest intended ones."""
+    key = key.partition(":")[0][:200]  # `{token:abc}` in YAML is one key, which holds the value.
     known = sorted({*all_keys(), *GROUPS})
     parent, _, name = key.rpartition(".")
-    elsewhere = [other for other in known if other.endswith(f".{key}")] or [
-        other for other in known if other.rpartition(".")[2] == name
-    ]
-    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == parent]
-    if elsewhere:
-        return f"{key}: unknown key. Did you mean {' or '.join(elsewhere[:3])}?"
-    if hint := did_you_mean(name, siblings, limit=1):
-        return f"{key}: unknown key.{hint.replace('mean ', f'mean {parent}.') if parent else hint}"
-    return f"{key}: unknown key.{did_you_mean(key, known, limit=1)}"
+
+    def beside(keys: Iterable[str]) -> list[str]:
+        names = [other.rpartition(".")[2] for other in keys if other.rpartition(".")[0] == parent]
+        return [f"{parent}.{match}".lstrip(".") for match in get_close_matches(name.lower(), names, n=1, cutoff=0.7)]
+
+    meant = (
+        [other for other in known if other.endswith(f".{key}")]
+        or beside(other_spellings)
+        or get_close_matches(key, known, n=1, cutoff=0.93)
+        or [other for other in known if other.rpartition(".")[2] == _USUAL_NAMES.get(name, name)]
+        or beside(known)
+        or [other for other in known if other.rpartition(".")[2].endswith(f"_{name}")]
+        or get_close_matches(key, [*known, *other_spellings], n=1, cutoff=0.75)
+    )
+    hint = f"Did you mean {' or '.join(meant[:3])}?" if meant else "docs/keys.md lists the keys."
+    return f"{key}: unknown key. {hint}"
 
 
 def _key_of(error: ErrorDetails, tree: dict[str, Any]) -> str:
@@ -59,6 +82,8 @@ def _describe(key: str, errors: list[ErrorDetails], tree: dict[str, Any]) -> Ite
         else:
             leaves = flatten(first["input"], f"{key}.") if isinstance(first["input"], dict) else {}
             yield from map(unknown_key, leaves or [key])
+    elif first["type"] in ("model_type", "model_attributes_type", "dict_type"):  # Not echoed: it may be a secret.
+        yield f"{key}: should hold keys of its own, as in {key}.KEY=VALUE. In YAML, a space follows each colon."
     elif first["type"] == "missing":
         yield f"{key}: required. Add {key}=VALUE."
     elif own := [error for error in errors if error["type"] == "value_error"]:
@@ -82,7 +107,7 @@ def validate(tree: dict[str, Any], *, files_must_exist: bool = False) -> Config:
             by_key[_key_of(error, tree)].append(error)
     # Where a value may be one item or a list, the error in the list's item is the one that helps.
     deepest = [key for key in by_key if not any(other.startswith(f"{key}.") for other in by_key)]
-    raise Refusal(*(problem for key in deepest for problem in _describe(key, by_key[key], tree)))
+    raise Refusal(*(redact(problem) for key in deepest for problem in _describe(key, by_key[key], tree)))
 
 
 def unused_settings(section: Section, prefix: str = "") -> Iterator[str]:

@@ -1,15 +1,19 @@
 """Recipe files in YAML. Scalars stay text, so that the schema decides what `007`, `no` or `1e-4` mean."""
 
+import itertools
+import re
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
+from launcher.recipe.secrets import hide_hub_tokens
 from launcher.support.errors import Refusal
 from launcher.support.files import read_text
 
-_MOST_BYTES = 2**20
-_MOST_VALUES = 100_000  # Aliases can make a tiny file expand without end.
+_MOST_BYTES = 2**18
+_MOST_VALUES = 20_000  # Aliases can make a tiny file expand without end.
+_MOST_DEPTH = 32
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
@@ -29,31 +33,55 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _explained(error: yaml.MarkedYAMLError) -> str:
+    # What the parser quotes from the file may be a secret.
+    problem = re.sub(r" '[^'<]{3,}'", "", error.problem or error.context or "")
+    if "'\\t'" in problem:
+        return "it is indented with a tab. Use spaces"
+    if "escape" in f"{problem} {error.context}" or "double-quoted" in str(error.context):
+        return f"{problem}. Put text with a backslash in single quotes"
+    return problem
+
+
 def parse_yaml(text: str, source: object) -> Any:
+    hide_hub_tokens(text)
     try:
         content = yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise Refusal(f"{source}{line}: not valid YAML: {error.problem}.") from None
+        raise Refusal(f"{source}{line}: not valid YAML: {_explained(error)}.") from None
     except (yaml.YAMLError, RecursionError):
         raise Refusal(f"{source}: not valid YAML: it has control characters or is nested too deeply.") from None
-    pending = [content]
-    for _ in range(_MOST_VALUES):
-        if not pending:
-            return content
-        value = pending.pop()
-        pending.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
-    raise Refusal(f"{source} expands to more than {_MOST_VALUES:,} values. Remove its nested aliases.")
+    return _unaliased(content, source)
+
+
+def _unaliased(content: Any, source: object) -> Any:
+    """A copy in which no two keys share a map or a list, so that an override changes only its own key."""
+    counter = itertools.count()
+
+    def copied(value: Any, depth: int) -> Any:
+        if next(counter) > _MOST_VALUES or depth > _MOST_DEPTH:
+            raise Refusal(f"{source} has over {_MOST_VALUES:,} values or {_MOST_DEPTH} levels, counting its aliases.")
+        if isinstance(value, dict):
+            return {str(key): copied(item, depth + 1) for key, item in value.items()}
+        return [copied(item, depth + 1) for item in value] if isinstance(value, list) else value
+
+    return copied(content, 0)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > _MOST_BYTES:
-        raise Refusal(f"{path} is over 1 MiB, too large for a recipe. Data goes in recipes.data.train.")
+        raise Refusal(f"{path} is over 256 KiB, too large for a recipe. Data goes in recipes.data.train.")
     content = parse_yaml(read_text(path), path)
     if not isinstance(content, dict | None):
         raise Refusal(f"{path} must hold keys and values, such as `recipes:` with sections under it.")
     return content or {}
 
 
-def to_yaml(content: Any) -> str:
-    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=120)
+def read_table(path: Path) -> Any:
+    """One of our own data files, by the quick parser."""
+    return yaml.load(path.read_text(encoding="utf-8"), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+def to_yaml(content: Any, *, flow: bool = False) -> str:
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=flow, width=120)

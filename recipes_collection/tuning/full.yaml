@@ -1,5 +1,2 @@
-# @package recipes
-tuning:
-  method: full
-training:
-  learning_rate: 1.0e-5
+# @package recipes.tuning
+method: full

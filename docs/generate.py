@@ -1,0 +1,182 @@
+"""Write docs/catalog.md and docs/keys.md, and a launcher script for each recipe file that has none."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path, PurePosixPath
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from pydantic.fields import FieldInfo  # noqa: E402
+
+from launcher.recipe.keys import alternatives, decides_result, is_section  # noqa: E402
+from launcher.recipe.listing import Entry, group_entries, recipe_entries  # noqa: E402
+from launcher.recipe.schema import Config  # noqa: E402
+from launcher.recipe.yaml_files import read_table, to_yaml  # noqa: E402
+from launcher.support.files import write_atomically  # noqa: E402
+from launcher.support.shipped import COLLECTION  # noqa: E402
+
+GENERATED = "<!-- Written by `python docs/generate.py`. -->"
+TYPE_NAMES = {str: "text", int: "integer", float: "number", bool: "true or false", Any: "any"}
+BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+SCRIPT = """\
+#!/usr/bin/env bash
+# {purpose}
+set -euo pipefail
+root="${{SAGEMAKER_TRAINING_LAUNCHER_DIR:-$(dirname "${{BASH_SOURCE[0]}}")/../..}}"
+
+HYDRA_FULL_ERROR=1 exec python3 "$root/main.py" \\
+  recipes={name} \\
+  cluster="${{CLUSTER:-slurm}}" \\
+  container="${{CONTAINER:-}}" \\
+  recipes.exp_manager.exp_dir="${{EXP_DIR:-}}" \\
+  recipes.data.train="${{TRAIN_DIR:-}}" \\
+  recipes.data.val="${{VAL_DIR:-}}" \\
+  "$@"
+"""
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def script_path(recipe: str) -> Path:
+    name = PurePosixPath(recipe)
+    return ROOT / "launcher_scripts" / (name.parent.name or name.name) / f"run_{name.name}.sh"
+
+
+def _recipe_row(entry: Entry) -> list[str]:
+    file, script = f"../recipes_collection/recipes/{entry.name}.yaml", script_path(entry.name).relative_to(ROOT)
+    described = [entry.model, entry.technique, entry.tuning, entry.hardware]
+    return [f"[`{entry.name}`]({file})", *described, f"[script](../{script})"]
+
+
+def _suited_table() -> str:
+    suited = read_table(COLLECTION / "suited.yaml")
+    limits = suited["size_limits_billions"]
+    rows = [
+        [technique, tuning, *(f"{rate:g}, {batch}" for rate, batch in zip(*values.values(), strict=True))]
+        for technique, by_tuning in suited["training"].items()
+        for tuning, values in by_tuning.items()
+    ]
+    return table(["Technique", "Tuning", *(f"Under {limit}B" for limit in limits), "Larger"], rows)
+
+
+def catalog_page() -> str:
+    entries = [entry for entry in recipe_entries((COLLECTION,)) if entry.origin == "shipped"]
+    parts = [
+        f"# Recipes and models\n\n{GENERATED}",
+        "`hyperlaunch list WORDS` searches this catalog. Any model, technique and tuning also combine on the command "
+        "line, with or without a recipe: see [recipes.md](recipes.md). The hardware is what the planner accepts for "
+        "the recipe; it is not a measured result.",
+        "Each recipe has a script that reads `TRAIN_DIR`, `VAL_DIR`, `EXP_DIR`, `CONTAINER` and `CLUSTER` (`slurm` by "
+        "default), and passes its arguments on:",
+        "```sh\nTRAIN_DIR=/fsx/chats.jsonl launcher_scripts/qwen/run_qwen3_8b_qlora_fsdp.sh dry_run=true\n```",
+    ]
+
+    def family(entry: Entry) -> str:
+        return script_path(entry.name).parent.name
+
+    for name, members in groupby(sorted(entries, key=family), key=family):
+        headings = ["Recipe", "Model", "Technique", "Tuning", "Hardware", "Script"]
+        parts += [f"## {name}", table(headings, map(_recipe_row, members))]
+    models = group_entries((COLLECTION,))["model"]
+    return "\n\n".join(
+        [
+            *parts,
+            "## Models",
+            "Any other hub id or folder works too, as `model=OWNER/NAME` or `model=/path/to/folder`.",
+            table(["`model=`", "Hub id"], ([f"`{name}`", hub_id] for name, hub_id in models.items())),
+            "## Learning rate and global batch",
+            "These apply where no recipe or override sets them. They are common starting points, not tuned values. The "
+            "size is read from the model's name, and a name that states none counts as 8B.",
+            _suited_table() + "\n",
+        ]
+    )
+
+
+def _constraints(annotation: Any) -> Iterator[Any]:
+    for argument in get_args(annotation):
+        yield from argument.metadata if isinstance(argument, FieldInfo) else [argument]
+        if get_origin(argument) is Annotated:
+            yield from _constraints(argument)
+
+
+def _type_name(annotation: Any) -> str:
+    origin = get_origin(annotation)
+    if origin is Literal:
+        return ", ".join(f"`{value}`" for value in get_args(annotation))
+    if origin in (list, tuple, dict):
+        items = alternatives(get_args(annotation)[-1 if origin is dict else 0])
+        return f"{'map' if origin is dict else 'list'} of {' or '.join(map(_type_name, items))}"
+    return "entries" if is_section(annotation) else TYPE_NAMES.get(annotation, annotation.__name__)
+
+
+def _values(field: FieldInfo) -> str:
+    kinds = (_type_name(member) for member in alternatives(field.annotation) if member is not NoneType)
+    bounds = [
+        f"{sign} {getattr(constraint, name):,}"
+        for constraint in [*field.metadata, *_constraints(field.annotation)]
+        for name, sign in BOUNDS.items()
+        if isinstance(getattr(constraint, name, None), int | float)
+    ]
+    return " or ".join(dict.fromkeys(kinds)) + (f" ({', '.join(bounds)})" if bounds else "")
+
+
+def _default(key: str, field: FieldInfo) -> str:
+    if field.is_required():
+        return "required" if ".N." in key else "from the group"
+    if key in ("recipes.training.learning_rate", "recipes.training.global_batch_size"):
+        return "[by method and size](catalog.md#learning-rate-and-global-batch)"
+    value = field.get_default(call_default_factory=True, validated_data={})
+    return "" if value in (None, [], {}, ()) else f"`{to_yaml([value], flow=True).strip()[1:-1]}`"
+
+
+def _sections(section: Any, place: str, heading: str) -> Iterator[str]:
+    """A table of a section's own keys, then those of the sections within it."""
+    rows, within = [], []
+    for name, field in section.model_fields.items():
+        key, members = f"{place}.{name}".lstrip("."), alternatives(field.annotation)
+        lists = [member for member in members if get_origin(member) is list]
+        within += [(item, f"{key}.N") for each in lists for item in alternatives(get_args(each)[0]) if is_section(item)]
+        within += [(member, key) for member in members if is_section(member)]
+        if not any(map(is_section, members)):
+            assert field.description, f"{key} has no docstring"
+            mark = " †" if decides_result(key) else ""
+            rows.append([f"`{key}`{mark}", _values(field), _default(key, field), " ".join(field.description.split())])
+    if rows:
+        yield f"## {heading}\n\n{table(['Key', 'Values', 'Default', 'Meaning'], rows)}"
+    for member, key in within:
+        chooser = {"cluster": "type", "recipes.technique": "name"}.get(key)
+        choice = chooser and get_args(member.model_fields[chooser].annotation)[0]
+        yield from _sections(member, key, f"{key.rpartition('.')[2]}={choice}" if choice else key)
+
+
+def keys_page() -> str:
+    introduction = (
+        f"# Keys\n\n{GENERATED}\n\nSet a key in a recipe file, or on the command line as `KEY=VALUE`. † marks a key "
+        "that can change the trained model, and so the default run name. `N` is an index in a list, from 0."
+    )
+    # Clusters and techniques share some sections.
+    return "\n\n".join([introduction, *dict.fromkeys(_sections(Config, "", "Top level"))]) + "\n"
+
+
+def pages() -> dict[Path, str]:
+    return {ROOT / "docs" / "catalog.md": catalog_page(), ROOT / "docs" / "keys.md": keys_page()}
+
+
+def main() -> None:
+    for path, text in pages().items():
+        write_atomically(path, text)
+    for entry in recipe_entries((COLLECTION,)):
+        if entry.origin == "shipped" and not (path := script_path(entry.name)).exists():
+            write_atomically(path, SCRIPT.format(purpose=entry.purpose, name=entry.name))
+            path.chmod(0o755)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""`hyperlaunch list [WORDS]`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from launcher.cli.arguments import print_json, verb_parser
+from launcher.recipe.catalog import config_folders
+from launcher.recipe.listing import Entry, group_entries, recipe_entries
+
+
+def _matches(words: Sequence[str], *texts: str) -> bool:
+    """Each word starts a word of the texts, whatever the punctuation: `llama 3.1 8b` finds `llama3_1_8b`."""
+    text = " ".join(texts).lower()
+    for word in words:
+        pieces = re.findall(r"[^\W\d_]+|\d+", word.lower())
+        start = r"(?<![\d.])" if word[:1].isdigit() else r"(?<![a-z])"
+        if not re.search(start + r"[-_./ ]?".join(pieces), text):
+            return False
+    return True
+
+
+def _searched(entry: Entry) -> tuple[str, ...]:
+    return entry.name, entry.model, entry.technique, entry.tuning, entry.hardware, entry.origin
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print()
+
+
+def _print_recipes(heading: str, entries: Sequence[Entry]) -> None:
+    rows = [(entry.name, entry.model, entry.technique, entry.tuning, entry.hardware) for entry in entries]
+    if rows:
+        _print_table([(heading, "MODEL", "TECHNIQUE", "TUNING", "HARDWARE"), *rows])
+
+
+def run(arguments: list[str]) -> int:
+    parser = verb_parser("list", json_flag=True)
+    parser.add_argument("words", nargs="*", metavar="WORD", help="such as: llama 70b qlora")
+    options = parser.parse_intermixed_args(arguments)
+    words, folders = " ".join(options.words).split(), config_folders(options.config_dir)
+    recipes = [entry for entry in recipe_entries(folders) if _matches(words, *_searched(entry))]
+    groups = {
+        group: {name: detail for name, detail in files.items() if _matches(words, f"{group}s", name, detail)}
+        for group, files in group_entries(folders).items()
+    }
+    if options.json:
+        listed = [asdict(entry) | {"hardware": entry.hardware} for entry in recipes]
+        print_json({"recipes": listed, "groups": {group: list(files) for group, files in groups.items()}})
+        return 0
+    aws_names = [entry for entry in recipes if entry.origin == "aws"]
+    _print_recipes("RECIPE", [entry for entry in recipes if entry.origin != "aws"])
+    _print_recipes("AWS RECIPE NAME", aws_names if words else [])
+    if models := groups.pop("model"):
+        _print_table([("MODEL", "HUB ID"), *models.items()])
+    for group, files in groups.items():
+        if files:
+            print(f"{group}: {', '.join(files)}")
+    if not words:
+        print(f"\n{len(aws_names)} recipe names of the AWS launcher work too: `hyperlaunch list aws`.")
+    elif not (recipes or models or any(groups.values())):
+        print(f"Nothing matches {' '.join(words)!r}. Any hub id works without a file: model=OWNER/NAME.")
+    return 0

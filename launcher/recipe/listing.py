@@ -1,0 +1,85 @@
+"""What there is to choose from, described without composing each recipe."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.recipe import aws
+from launcher.recipe.catalog import CHOICE_KEYS, SECTIONS, choices, files_named
+from launcher.recipe.draft import Draft
+from launcher.recipe.groups import default_picks
+from launcher.recipe.keys import get_key, merged
+from launcher.recipe.source import group_content
+from launcher.recipe.stack import Folders, recipe_layers
+from launcher.support.errors import Refusal
+from launcher.support.files import read_text
+from launcher.support.shipped import COLLECTION
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    model: str
+    technique: str
+    tuning: str
+    instance_type: str | None
+    nodes: int
+    purpose: str
+    origin: str  # shipped, own or aws
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.nodes} x {self.instance_type}" if self.instance_type else "any"
+
+
+def _purpose(path: Path) -> str:
+    comments = re.findall(r"^# *([^@\s].*)", read_text(path).partition("\n\n")[0], re.MULTILINE)
+    return comments[0] if comments else ""
+
+
+def hub_id(model: str, folders: Folders) -> str:
+    return str(get_key(group_content(f"model/{model}", folders), CHOICE_KEYS["model"]) or model)
+
+
+def _entry(name: str, folders: Folders, purpose: str, origin: str) -> Entry:
+    picks = default_picks()
+    values: dict[str, Any] = {}
+    for layer in recipe_layers(name, folders, Draft()):
+        picks |= layer.kinds | layer.picks
+        values = merged(values, layer.values)
+        if "model" in layer.picks and not get_key(layer.values, CHOICE_KEYS["model"]):
+            values = merged(values, {"recipes": {"model": {"name_or_path": None}}})
+    model = get_key(values, CHOICE_KEYS["model"]) or hub_id(picks["model"], folders)
+    nodes = str(get_key(values, "recipes.trainer.num_nodes"))
+    hardware = values.get("instance_type"), int(nodes) if nodes.isdigit() else 1
+    return Entry(name, str(model), picks["technique"], picks["tuning"], *hardware, purpose, origin)
+
+
+def recipe_entries(folders: Folders) -> list[Entry]:
+    """Recipe files, then the AWS names whose technique we have."""
+    files, entries = choices("recipes", folders), []
+    for name, path in sorted(files.items()):
+        try:
+            origin = "shipped" if path.is_relative_to(COLLECTION) else "own"
+            entries.append(_entry(name, folders, _purpose(path), origin))
+        except Refusal as refusal:
+            logger.warning("Left out: %s", refusal)
+    for name, recipe in sorted(aws.names().items()):
+        if name not in files and files_named(f"technique/{recipe.technique}", folders):
+            settings = recipe.settings
+            described = settings[CHOICE_KEYS["model"]], recipe.technique, settings.get("tuning", "")
+            hardware = settings["instance_type"], settings["recipes.trainer.num_nodes"]
+            entries.append(Entry(name, *described, *hardware, purpose="", origin="aws"))
+    return entries
+
+
+def group_entries(folders: Folders) -> dict[str, dict[str, str]]:
+    """Each group's files, with a model's hub id."""
+    return {
+        group: {name: hub_id(name, folders) if group == "model" else "" for name in sorted(choices(group, folders))}
+        for group in SECTIONS
+    }

@@ -1,0 +1,34 @@
+"""Defaults that suit the technique, the tuning and the model's size: recipes_collection/suited.yaml."""
+
+import re
+from functools import cache
+from pathlib import PurePath
+from typing import Any
+
+from launcher.recipe.catalog import CHOICE_KEYS
+from launcher.recipe.keys import get_key, merged
+from launcher.recipe.yaml_files import read_table
+from launcher.support.shipped import COLLECTION
+
+# 135M, 1.5B, 8x7B, E4B, 17B-16E
+_SIZE = re.compile(r"(?<![a-z\d.])(?:(\d+)x|e)?(\d+(?:\.\d+)?)([bm])(?:[-_](\d+)e)?(?![a-z\d])", re.IGNORECASE)
+
+
+@cache
+def _table() -> Any:
+    return read_table(COLLECTION / "suited.yaml")
+
+
+def billions_in_name(name_or_path: str) -> float | None:
+    """A model's rough size as its name states it. The name needs no download and is the same on every machine."""
+    size = _SIZE.search(PurePath(name_or_path).name)
+    return size and float(size[2]) * int(size[1] or size[4] or 1) / (1000 if size[3] in "mM" else 1)
+
+
+def with_suited_defaults(tree: dict[str, Any]) -> dict[str, Any]:
+    model, technique, method = (str(get_key(tree, CHOICE_KEYS[group])) for group in ("model", "technique", "tuning"))
+    table = _table()
+    billions = billions_in_name(model) or table["billions_if_unknown"]
+    column = sum(billions >= limit for limit in table["size_limits_billions"])
+    rows = table["training"].get(technique, {}).get("full" if method == "full" else "adapters", {})
+    return merged({"recipes": {"training": {key: by_size[column] for key, by_size in rows.items()}}}, tree)

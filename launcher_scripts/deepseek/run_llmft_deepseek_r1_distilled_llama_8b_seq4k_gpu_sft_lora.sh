@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Fine-tune DeepSeek-R1-Distill-Llama 8B with LoRA, with the settings of the AWS recipe of this name.
+set -euo pipefail
+root="${SAGEMAKER_TRAINING_LAUNCHER_DIR:-$(dirname "${BASH_SOURCE[0]}")/../..}"
+
+HYDRA_FULL_ERROR=1 exec python3 "$root/main.py" \
+  recipes=fine-tuning/deepseek/llmft_deepseek_r1_distilled_llama_8b_seq4k_gpu_sft_lora \
+  cluster="${CLUSTER:-slurm}" \
+  container="${CONTAINER:-}" \
+  recipes.exp_manager.exp_dir="${EXP_DIR:-}" \
+  recipes.data.train="${TRAIN_DIR:-}" \
+  recipes.data.val="${VAL_DIR:-}" \
+  "$@"

@@ -1,0 +1,12 @@
+# @package _global_
+# Fine-tune DeepSeek-R1-Distill-Llama 70B with LoRA.
+# Hardware: 1 x p5.48xlarge (8 H100, 80 GB each).
+defaults:
+  - override /model: deepseek_r1_distill_llama_70b
+  - override /technique: sft
+  - override /tuning: lora
+
+instance_type: p5.48xlarge
+recipes:
+  data:
+    max_length: 4096

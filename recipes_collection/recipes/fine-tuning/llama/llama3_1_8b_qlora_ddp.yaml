@@ -1,0 +1,12 @@
+# @package _global_
+# Fine-tune Llama 3.1 8B with QLoRA, one copy on each GPU (DDP).
+# Hardware: 1 x g5.12xlarge (4 A10G, 24 GB each).
+defaults:
+  - override /model: llama3_1_8b_instruct
+  - override /technique: sft
+  - override /tuning: qlora
+
+instance_type: g5.12xlarge
+recipes:
+  trainer:
+    strategy: ddp

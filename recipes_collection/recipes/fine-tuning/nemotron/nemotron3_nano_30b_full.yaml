@@ -1,0 +1,14 @@
+# @package _global_
+# Fine-tune Nemotron 3 Nano 30B in full.
+# Hardware: 2 x p5.48xlarge (8 H100, 80 GB each).
+defaults:
+  - override /model: nemotron3_nano_30b_a3b
+  - override /technique: sft
+  - override /tuning: full
+
+instance_type: p5.48xlarge
+recipes:
+  data:
+    max_length: 4096
+  trainer:
+    num_nodes: 2

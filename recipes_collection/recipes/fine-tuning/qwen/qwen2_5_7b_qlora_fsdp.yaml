@@ -1,0 +1,12 @@
+# @package _global_
+# Fine-tune Qwen2.5 7B with QLoRA, sharded over the GPUs (FSDP).
+# Hardware: 1 x g5.12xlarge (4 A10G, 24 GB each).
+defaults:
+  - override /model: qwen2_5_7b_instruct
+  - override /technique: sft
+  - override /tuning: qlora
+
+instance_type: g5.12xlarge
+recipes:
+  trainer:
+    strategy: fsdp
