@@ -1,0 +1,144 @@
+"""One job on one cluster, through the Kubernetes API."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from launcher.backends.k8s.chart import JOB_LABEL
+from launcher.support.errors import Failure, Refusal
+
+_TIMEOUT_SECONDS = 30
+Object = dict[str, Any]
+
+
+class ApiFailure(Failure):
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(f"Kubernetes answered {status}: {reason}")
+        self.status = status
+
+
+def _kubernetes() -> Any:
+    try:
+        import kubernetes
+    except ImportError as error:
+        raise Refusal("cluster=k8s needs the k8s extra: `pip install '.[k8s]'` in a clone of Hyperlaunch.") from error
+    return kubernetes
+
+
+def _kubeconfig() -> str:
+    return os.environ.get("KUBECONFIG") or "~/.kube/config"  # The client reads the variable only once, on import.
+
+
+def current_context() -> str | None:
+    """None where there is no kubeconfig, as inside a pod."""
+    config = _kubernetes().config
+    try:
+        return str(config.list_kube_config_contexts(_kubeconfig())[1]["name"])
+    except config.ConfigException:
+        return None
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    from urllib3.exceptions import HTTPError
+
+    try:
+        yield
+    except _kubernetes().client.ApiException as error:
+        try:
+            reason = json.loads(error.body)["message"]
+        except (TypeError, ValueError, KeyError):
+            reason = error.reason
+        raise ApiFailure(error.status, reason) from None
+    except HTTPError as error:
+        raise Failure(f"Cannot reach Kubernetes: {getattr(error, 'reason', None) or error}") from None
+
+
+@dataclass(frozen=True)
+class JobApi:
+    name: str  # Of the job, its Helm release, its ConfigMap and its Secret.
+    namespace: str
+    context: str | None
+    hyperpod: bool
+
+    @cached_property
+    def _client(self) -> Any:
+        kubernetes = _kubernetes()
+        settings = kubernetes.client.Configuration()
+        settings.retries = 2
+        try:
+            if self.context is None:
+                kubernetes.config.load_incluster_config(settings)
+            else:
+                kubernetes.config.load_kube_config(_kubeconfig(), self.context, settings)
+        except kubernetes.config.ConfigException as error:
+            cause = error if self.context else f"{_kubeconfig()} names no current context"
+            raise Refusal(
+                f"Cannot use the kubeconfig: {cause}. Check cluster.kube_context, or run `aws eks update-kubeconfig`."
+            ) from None
+        return kubernetes.client.ApiClient(settings)
+
+    @property
+    def kind(self) -> str:
+        return "HyperPodPyTorchJob" if self.hyperpod else "PyTorchJob"
+
+    @property
+    def _resource(self) -> tuple[str, ...]:
+        return (
+            "sagemaker.amazonaws.com" if self.hyperpod else "kubeflow.org",
+            "v1",
+            self.namespace,
+            f"{self.kind}s".lower(),
+        )
+
+    def _call(self, api: str, method: str, *arguments: Any, **options: Any) -> bytes:
+        function = getattr(getattr(_kubernetes().client, api)(self._client), method)
+        with _explained():
+            return bytes(
+                function(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT_SECONDS).data
+            )
+
+    def _unless_absent(self, api: str, method: str, *arguments: Any, **options: Any) -> Object | None:
+        try:
+            return dict(json.loads(self._call(api, method, *arguments, **options)))
+        except ApiFailure as failure:
+            if failure.status == 404:
+                return None
+            raise
+
+    def core(self, method: str, name: str, **options: Any) -> Object | None:
+        """Read or delete an object of the job's namespace. None where there is none."""
+        return self._unless_absent("CoreV1Api", method, name, self.namespace, **options)
+
+    def create(self, method: str, body: Object) -> None:
+        self._call("CoreV1Api", method, self.namespace, body)
+
+    def knows_kind(self) -> bool:
+        listed = self._unless_absent("CustomObjectsApi", "list_namespaced_custom_object", *self._resource, limit=1)
+        return listed is not None
+
+    def job(self) -> Object | None:
+        return self._unless_absent("CustomObjectsApi", "get_namespaced_custom_object", *self._resource, self.name)
+
+    def pods(self) -> list[Object]:
+        answer = self._call(
+            "CoreV1Api", "list_namespaced_pod", self.namespace, label_selector=f"{JOB_LABEL}={self.name}"
+        )
+        return sorted(json.loads(answer)["items"], key=lambda pod: pod["metadata"]["name"])
+
+    def pod_log(self, pod: str, since_seconds: int | None) -> str:
+        """Each line opens with its time."""
+        options = {"container": "pytorch", "timestamps": True} | (
+            {"since_seconds": since_seconds} if since_seconds else {}
+        )
+        return self._call("CoreV1Api", "read_namespaced_pod_log", pod, self.namespace, **options).decode(
+            errors="replace"
+        )
+
+    def options(self, context_option: str) -> list[str]:
+        """For helm or kubectl."""
+        return [f"--namespace={self.namespace}", *([f"{context_option}={self.context}"] if self.context else [])]

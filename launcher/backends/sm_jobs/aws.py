@@ -1,0 +1,62 @@
+"""Clients for AWS's services, and their errors in plain words."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from launcher.support.errors import Failure, Refusal
+
+_ATTEMPTS = 10
+_QUOTA = re.compile(r"service limit '([^']+)' is (\d+)")
+
+
+def require_packages(*names: str) -> None:
+    if not all(map(find_spec, names)):
+        raise Refusal(
+            "cluster=sm_jobs needs the sagemaker extra: `pip install '.[sagemaker]'` in a clone of Hyperlaunch."
+        )
+
+
+def session_for(region: str | None) -> Any:
+    require_packages("boto3")
+    import boto3
+
+    with explained():
+        session = boto3.session.Session(region_name=region)
+    if not session.region_name:
+        raise Refusal("No AWS region is set. Set cluster.sm_jobs_config.region, or run `aws configure`.")
+    return session
+
+
+def client(session: Any, service: str) -> Any:
+    """One that backs off and tries again when it is throttled."""
+    from botocore.config import Config
+
+    return session.client(service, config=Config(retries={"mode": "standard", "max_attempts": _ATTEMPTS}))
+
+
+def error_code(error: BaseException) -> str:
+    return str(getattr(error, "response", {}).get("Error", {}).get("Code", ""))
+
+
+def with_advice(reason: str) -> str:
+    if quota := _QUOTA.search(reason):
+        wait = "" if quota[2] == "0" else "Wait for other jobs to end, or "
+        request = f"request a higher '{quota[1]}' in the Service Quotas console, under Amazon SageMaker in this region."
+        return f"{reason}\n{wait + request if wait else request[0].upper() + request[1:]}"
+    return reason
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    from boto3.exceptions import Boto3Error
+    from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+    try:
+        yield
+    except NoCredentialsError:
+        raise Refusal("No AWS credentials were found. Run `aws configure` or `aws sso login`.") from None
+    except (BotoCoreError, Boto3Error, ClientError) as error:
+        raise Failure(with_advice(str(error))) from error

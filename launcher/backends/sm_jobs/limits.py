@@ -1,0 +1,78 @@
+"""CreateTrainingJob's limits. Neither botocore nor the SDK checks them, and the service does so after the uploads."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+from launcher.backends.sm_jobs.aws import client
+from launcher.backends.sm_jobs.layout import FILE_SYSTEM_CHANNEL, LOCAL_CHANNEL
+from launcher.recipe.schema.base import exists
+from launcher.recipe.schema.cluster_sm_jobs import TrainingJobSettings
+from launcher.support.errors import Refusal, did_you_mean
+from launcher.support.s3 import is_s3
+
+_KEY = "cluster.sm_jobs_config"
+_SDK_CHANNELS = ("code", "sm_drivers")
+_MOST_CHANNELS, _MOST_VARIABLES = 20, 100
+
+
+def _too_long(key: str, text: str, most: int) -> Iterator[str]:
+    if len(text) > most:
+        yield f"{key}: SageMaker allows {most} characters, and this has {len(text)}."
+
+
+def _setting_problems(settings: TrainingJobSettings) -> Iterator[str]:
+    for name, source in settings.inputs.s3.items():
+        key = f"{_KEY}.inputs.s3.{name}"
+        # The SDK's start-up script makes a shell variable of each name, which a dot or a hyphen would break.
+        if not re.fullmatch(r"[A-Za-z0-9_]{1,64}", name):
+            yield f"{key}: a channel's name has up to 64 letters, digits and _."
+        if name in (*_SDK_CHANNELS, LOCAL_CHANNEL, FILE_SYSTEM_CHANNEL):
+            yield f"{key}: the launcher has its own use for this name. Choose another."
+        if not (is_s3(source) or exists(source)):
+            yield f"{key}: {source} is neither an s3:// prefix nor a path on this machine."
+    for key, value in settings.tags.items():
+        yield from _too_long(f"{_KEY}.tags (a key)", key, 128)
+        yield from _too_long(f"{_KEY}.tags.{key}", value, 256)
+        legal = all(c in "_.:/=+-@" or unicodedata.category(c)[0] in "LZN" for c in key + value)
+        if not key or not legal or key.lower().startswith("aws:"):
+            yield f"{_KEY}.tags.{key}: a tag has only letters, digits, spaces and _.:/=+-@, and does not start with aws:."
+    for name in ("subnets", "security_group_ids"):
+        for value in getattr(settings, name):
+            if not re.fullmatch(r"[-0-9a-zA-Z]{1,32}", value):
+                yield f"{_KEY}.{name}: {value!r} is not an id. Write a list as [A,B]."
+    if (system := settings.inputs.file_system.id) and not re.fullmatch(r"fs-[0-9a-f]{8,18}", system):
+        yield f"{_KEY}.inputs.file_system.id: {system!r} is not an id such as fs-0123456789abcdef0."
+    if settings.role and not re.fullmatch(r"(arn:aws[a-z-]*:iam::\d{12}:role/)?[\w+=,.@/-]+", settings.role, re.ASCII):
+        yield f"{_KEY}.role: give a role's name, or its ARN: arn:aws:iam::ACCOUNT:role/NAME."
+
+
+def _request_problems(request: dict[str, Any]) -> Iterator[str]:
+    variables, channels = request["Environment"], request["InputDataConfig"]
+    if len(variables) > _MOST_VARIABLES:
+        yield f"env_vars: SageMaker allows {_MOST_VARIABLES} variables, and the job has {len(variables)}."
+    for name, value in variables.items():
+        yield from _too_long("env_vars (a name)", name, 512)
+        yield from _too_long(f"env_vars.{name}", value, 512)
+    if len(channels) > (most := _MOST_CHANNELS - len(_SDK_CHANNELS)):
+        yield f"{_KEY}.inputs: there is room for {most} channels, and the job has {len(channels)}."
+    for channel in channels:
+        uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri", "")
+        yield from _too_long(f"{_KEY}.inputs.s3.{channel['ChannelName']}", uri, 1024)
+    yield from _too_long("container", request["AlgorithmSpecification"]["TrainingImage"], 255)
+    yield from _too_long(f"{_KEY}.output_path", request["OutputDataConfig"]["S3OutputPath"], 1024)
+    yield from _too_long(f"{_KEY}.checkpoint_s3_uri", request.get("CheckpointConfig", {}).get("S3Uri", ""), 1024)
+    board = request.get("TensorBoardOutputConfig", {})
+    yield from _too_long(f"{_KEY}.tensorboard_config.output_path", board.get("S3OutputPath", ""), 1024)
+
+
+def check_limits(settings: TrainingJobSettings, request: dict[str, Any]) -> None:
+    if problems := [*_setting_problems(settings), *_request_problems(request)]:
+        raise Refusal(*problems)
+
+
+def check_instance_type(session: Any, name: str) -> None:
+    known = client(session, "sagemaker").meta.service_model.shape_for("TrainingInstanceType").enum
+    if f"ml.{name}" not in known:
+        raise Refusal(f"instance_type: training jobs have no ml.{name}.{did_you_mean(f'ml.{name}', known)}")

@@ -1,0 +1,58 @@
+"""Send a rendered request through the SDK's ModelTrainer."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from launcher.backends.bundle import START_SCRIPT
+from launcher.support.s3 import split_uri
+
+
+def _snake_case(value: Any) -> Any:
+    """The API's names as the SDK spells them."""
+    if isinstance(value, list):
+        return [_snake_case(item) for item in value]
+    if isinstance(value, dict):
+        return {re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key).lower(): _snake_case(item) for key, item in value.items()}
+    return value
+
+
+def create_training_job(session: Any, request: dict[str, Any], code: Path) -> str:
+    """Returns the job's name."""
+    from sagemaker.core import shapes
+    from sagemaker.core.helper.session_helper import Session
+    from sagemaker.core.training import configs
+    from sagemaker.train import ModelTrainer
+
+    fields = _snake_case(request)
+    algorithm, vpc, checkpoints = (
+        fields["algorithm_specification"],
+        fields.get("vpc_config"),
+        fields.get("checkpoint_config"),
+    )
+    # With a bucket given, the SDK creates none of its own, and puts the code beside the run's other files.
+    bucket, prefix = split_uri(fields["output_data_config"]["s3_output_path"])
+    trainer = ModelTrainer(
+        sagemaker_session=Session(session, default_bucket=bucket, default_bucket_prefix=prefix),
+        base_job_name=fields["training_job_name"],
+        role=fields["role_arn"],
+        training_image=algorithm["training_image"],
+        training_input_mode=algorithm["training_input_mode"],
+        # Only with `exec` does SageMaker's SIGTERM get past the SDK's start-up script.
+        source_code=configs.SourceCode(source_dir=str(code), command=f"exec python3 {START_SCRIPT}"),
+        compute=configs.Compute(
+            **fields["resource_config"], enable_managed_spot_training=fields.get("enable_managed_spot_training")
+        ),
+        stopping_condition=shapes.StoppingCondition(**fields["stopping_condition"]),
+        input_data_config=[shapes.Channel(**channel) for channel in fields["input_data_config"]],
+        output_data_config=configs.OutputDataConfig(**fields["output_data_config"]),
+        networking=vpc and configs.Networking(**vpc),
+        checkpoint_config=checkpoints and configs.CheckpointConfig(**checkpoints),
+        environment=request["Environment"],
+        tags=[configs.Tag(**tag) for tag in fields["tags"]],
+    )
+    trainer.with_metric_definitions([configs.MetricDefinition(**metric) for metric in algorithm["metric_definitions"]])
+    if board := fields.get("tensor_board_output_config"):
+        trainer.with_tensorboard_output_config(configs.TensorBoardOutputConfig(**board))
+    trainer.train(wait=False, logs=False)
+    return str(trainer._latest_training_job.training_job_name)  # The SDK has no public way to the name.

@@ -1,0 +1,91 @@
+"""What start.py does on a host of a SageMaker training job, before and after the entry point."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import boto3
+
+ML = Path("/opt/ml")
+PORT = 29500
+LIVE_FILES = ("metrics.jsonl", "state.json", "eval.json", "report.html")
+UPLOAD_EVERY_SECONDS = 30
+NAME_WAIT_SECONDS = 300
+
+
+def _take_place() -> int:
+    """Tell torch which host this is, and return its rank."""
+    resources = json.loads((ML / "input/config/resourceconfig.json").read_text())
+    hosts = sorted(resources["hosts"])
+    rank = hosts.index(resources["current_host"])
+    if len(hosts) > 1:
+        os.environ.update(PET_NNODES=str(len(hosts)), PET_NODE_RANK=str(rank), PET_MASTER_ADDR=hosts[0])
+        os.environ.setdefault("PET_MASTER_PORT", str(PORT))
+        for variable in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, resources["network_interface_name"])
+        deadline = time.monotonic() + NAME_WAIT_SECONDS
+        while True:  # A host's name resolves only some time after it has started.
+            try:
+                socket.gethostbyname(hosts[0])
+                break
+            except socket.gaierror:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(1)
+    return rank
+
+
+def _upload(s3: Any, outputs: Path, prefix: str, names: tuple[str, ...]) -> None:
+    bucket, _, key = prefix.removeprefix("s3://").partition("/")
+    for name in names:
+        try:
+            s3.put_object(Bucket=bucket, Key=f"{key}/{name}", Body=(outputs / name).read_bytes())
+        except FileNotFoundError:
+            pass
+        except Exception as error:  # The training goes on without it.
+            sys.stderr.write(f"warning: could not copy {name} to {prefix}: {error}\n")
+
+
+def _hand_over_model(outputs: Path) -> None:
+    """SageMaker makes model.tar.gz of this folder."""
+    for name, target in (("model", ML / "model"), ("merged", ML / "model/merged")):
+        if (outputs / name).is_dir():
+            shutil.copytree(outputs / name, target, dirs_exist_ok=True)
+
+
+@contextmanager
+def as_host(settings: dict[str, Any], outputs: Path) -> Iterator[None]:
+    session = boto3.session.Session(region_name=settings["region"])
+    if settings["secret"]:
+        answer = session.client("secretsmanager").get_secret_value(SecretId=settings["secret"])
+        os.environ.update(json.loads(answer["SecretString"]))
+    s3, ended = session.client("s3"), threading.Event()
+    is_first = _take_place() == 0
+
+    def keep_uploading() -> None:
+        while not ended.wait(UPLOAD_EVERY_SECONDS):
+            _upload(s3, outputs, settings["live"], LIVE_FILES)
+
+    uploader = threading.Thread(target=keep_uploading, daemon=True)
+    if is_first:
+        uploader.start()
+    yield
+    ended.set()
+    if is_first:
+        uploader.join()
+        _upload(s3, outputs, settings["live"], LIVE_FILES)
+        _hand_over_model(outputs)
+    # The host with the real error speaks, not those that lost it as a peer.
+    failure = outputs / "failure.json"
+    if failure.exists() and not json.loads(failure.read_text(encoding="utf-8")).get("lost_peer"):
+        _upload(s3, outputs, settings["live"], (failure.name,))
