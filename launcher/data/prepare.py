@@ -1,27 +1,18 @@
-"""From a config to tokenised examples."""
+"""From a config to tokenised examples: the same on every node, and tokenised once."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import os
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from launcher.data.chat import load_chat_format
-from launcher.data.examples import Example, ExampleSet, Tokens
+from launcher.data.examples import ExampleSet
+from launcher.data.findings import Findings
+from launcher.data.report import DataReport
+from launcher.data.sources import Listing, list_files, sources_of
+from launcher.data.splits import Split, SplitSource
+from launcher.data.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
-from launcher.support.shipped import COLLECTION
-
-
-class _Listed(list[Example]):
-    @property
-    def lengths(self) -> NDArray[np.int64]:
-        return np.array([len(example.sequences[0].ids) for example in self], dtype=np.int64)
-
-    @property
-    def trained_counts(self) -> NDArray[np.int64]:
-        return np.array([example.sequences[0].trained.sum() for example in self], dtype=np.int64)
+from launcher.support.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -30,34 +21,43 @@ class PreparedData:
     val: ExampleSet | None
 
 
-def _turns(value: Any, role: str) -> Any:
-    return [{"role": role, "content": value}] if isinstance(value, str) else value
+def split_sources(config: Config) -> list[SplitSource]:
+    """The training data, and the validation data if it has files of its own."""
+    if config.recipes.technique.name == "script":
+        raise Refusal("technique=script reads no data; its script does.")
+    return [
+        SplitSource.of(config, name, list_files(config, name)) for name in ("train", "val") if sources_of(config, name)
+    ]
 
 
-def _read(source: Any, tokenizer: Any, limit: int | None) -> _Listed:
-    path = COLLECTION / "data" / "demo.jsonl" if source == "builtin:demo" else Path(source)
-    examples = _Listed()
-    for number, line in enumerate(path.read_text().splitlines()[:limit], 1):
-        record = json.loads(line)
-        turns = record.get("messages") or _turns(record["prompt"], "user") + _turns(record["completion"], "assistant")
-        spans = []
-        for index, turn in enumerate(turns):
-            if turn["role"] == "assistant":
-                prompt = tokenizer.apply_chat_template(turns[:index], tokenize=False, add_generation_prompt=True)
-                text = tokenizer.apply_chat_template(turns[: index + 1], tokenize=False).rstrip()
-                spans.append((len(prompt), len(text)))
-        encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        trained = [any(start < last <= end for start, end in spans) for _, last in encoded["offset_mapping"]]
-        tokens = Tokens(np.array(encoded["input_ids"], dtype=np.int32), np.array(trained))
-        examples.append(Example((tokens,), f"{path}, line {number}"))
-    return examples
+def _held_out(split: Split, config: Config) -> list[Split]:
+    """A conversation stays whole on one side, however many examples it became."""
+    groups = split.examples.column("group")
+    count = int(groups[-1]) + 1
+    if count < 2:
+        raise Refusal("recipes.data.val_fraction: there is only one example, so none can be held out. Set it to 0.")
+    held = min(count - 1, max(1, round(config.recipes.data.val_fraction * count)))
+    # Unlike the newer generators, RandomState promises the same numbers in every numpy release.
+    is_held = (np.random.RandomState(config.recipes.run.seed).permutation(count) < held)[groups]
+    held_out = Split("val", Listing(split.listing.files), split.examples.where(is_held), Findings(), split.share_read)
+    return [replace(split, examples=split.examples.where(~is_held)), held_out]
+
+
+def report_on(splits: list[Split], config: Config) -> DataReport:
+    wants_held_out = len(splits) == 1 and config.recipes.data.val_fraction
+    return DataReport(*(_held_out(splits[0], config) if wants_held_out else splits))
+
+
+def examine(config: Config) -> DataReport:
+    """Tokenise all of the data unless the cache has it, and refuse it if it is bad. Logs no finding."""
+    sources = split_sources(config)
+    tokenizer = TokenizerFiles.of(config)
+    return report_on([source.whole(tokenizer) for source in sources], config)
 
 
 def prepare(config: Config) -> PreparedData:
-    data, tokenizer = config.recipes.data, load_chat_format(config).tokenizer
-    train = _read(data.train, tokenizer, data.limit)
-    if data.val_fraction:
-        order = np.random.default_rng(config.recipes.run.seed).permutation(len(train))
-        held = max(1, round(data.val_fraction * len(train)))
-        return PreparedData(*(_Listed(train[i] for i in sorted(part)) for part in (order[held:], order[:held])))
-    return PreparedData(train, _read(data.val, tokenizer, None) if data.val else None)
+    """Call it before any process group exists. A worker, known by LOCAL_RANK, leaves the log to its supervisor."""
+    report = examine(config)
+    if "LOCAL_RANK" not in os.environ:
+        report.log()
+    return PreparedData(report.train.examples, report.val.examples if report.val else None)

@@ -1,0 +1,141 @@
+"""One file's records as plain dictionaries, whatever its container. Knows nothing of forms or tokens."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.data.json_files import json_values, parse_json
+from launcher.data.limits import MOST_CHARACTERS, TOO_LARGE, BadRecord, require_shallow
+from launcher.data.sources import SUFFIXES, DataFile, suffix_of
+from launcher.data.tables import find_header, plain_name, table_rows
+from launcher.data.text_files import TextFile, plain_lines
+from launcher.support.errors import Refusal
+
+_PARQUET_BATCH_ROWS = 256
+_OTHER_KINDS = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV",
+    b"%PDF": "a PDF. Extract its text first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    line: int  # Where it starts; in Parquet, its row.
+    fields: dict[str, Any]
+
+
+def _without_padding(value: Any) -> Any:
+    """Arrow gives every nested object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    return [_without_padding(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_json_line(head: str) -> bool:
+    try:
+        return isinstance(parse_json(head.lstrip().partition("\n")[0]), dict)
+    except BadRecord:
+        return False
+
+
+class RecordFile:
+    """Yields a file's records, and a Refusal for each broken one. It raises when it cannot read on.
+
+    `known_columns` helps to tell a table's header from a title above it.
+    """
+
+    def __init__(self, file: DataFile, known_columns: Collection[str] = ()) -> None:
+        self.file, self._known_columns = file, known_columns
+        self.is_plain_text = False  # Then the records are the lines of one document.
+        self.share_read = 0.0
+        self._notes: list[str] = []
+        self._text: TextFile | None = None
+        self._row = 0
+
+    @property
+    def notes(self) -> list[str]:
+        guessed = self._text is not None and self._text.is_windows_1252
+        return self._notes + ["Bytes that are not UTF-8 were read as Windows-1252"] * guessed
+
+    @property
+    def _line(self) -> int:
+        return self._text.line if self._text else self._row
+
+    def _refusal(self, problem: object) -> Refusal:
+        return Refusal(f"{self.file.place(self._line)}: {problem}.")
+
+    def _parquet(self, binary: io.BufferedIOBase) -> Iterator[Any]:
+        import pyarrow
+        import pyarrow.parquet
+
+        try:
+            table = pyarrow.parquet.ParquetFile(binary, buffer_size=2**20, pre_buffer=False)
+            for batch in table.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
+                may_be_too_large = batch.nbytes > MOST_CHARACTERS
+                for index, row in enumerate(batch.to_pylist(maps_as_pydicts="lossy")):
+                    self._row += 1
+                    self.share_read = self._row / table.metadata.num_rows
+                    if may_be_too_large and batch.slice(index, 1).nbytes > MOST_CHARACTERS:
+                        raise BadRecord(TOO_LARGE)
+                    require_shallow(row)
+                    yield {name: _without_padding(value) for name, value in row.items()}
+        except (pyarrow.ArrowException, UnicodeError) as error:
+            raise BadRecord(f"not a readable Parquet file: {str(error).rstrip('.')}") from error
+
+    def _values(self, binary: io.BufferedIOBase) -> Iterator[Any]:
+        suffix, magic = suffix_of(self.file.name), binary.read(32)
+        binary.seek(0)
+        if other := next((kind for start, kind in _OTHER_KINDS.items() if magic.startswith(start)), None):
+            raise BadRecord(f"this is {other}")
+        if magic.startswith(b"PAR1") or suffix == ".parquet":
+            return self._parquet(binary)
+        text = self._text = TextFile(binary)
+        if (text.head.isspace() and suffix in (".csv", ".tsv")) or not text.head:
+            return iter(())
+        # A spreadsheet's "Unicode text" is a table that is named .txt.
+        tabbed = sum(plain_name(cell) in self._known_columns for cell in text.head.partition("\n")[0].split("\t")) >= 2
+        if suffix in (".csv", ".tsv") or tabbed:
+            header = find_header(text.head, self._known_columns)
+            if header.title_rows:
+                self._notes.append(f"{header.title_rows} row(s) above the header were skipped")
+            return table_rows(text, header)
+        if suffix in (".txt", ".md") and not _is_json_line(text.head):
+            self.is_plain_text = True
+            return ({"text": line} for line in plain_lines(text))
+        if suffix in SUFFIXES or text.head.lstrip().startswith(("{", "[")):
+            return json_values(text, named_lines=suffix != ".json")
+        raise BadRecord(f"cannot tell what kind of file this is. End its name in one of {', '.join(SUFFIXES)}")
+
+    def _record(self, value: Any) -> Record | Refusal:
+        if isinstance(value, dict):
+            return Record(self._line, value)
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return Record(self._line, {"messages": value})
+        if isinstance(value, BadRecord):
+            return self._refusal(value)
+        return self._refusal(f"a record is a JSON object with named fields, not {str(value)[:40]!r}")
+
+    def __iter__(self) -> Iterator[Record | Refusal]:
+        path = self.file.fetch()
+        try:
+            with path.open("rb") as raw:
+                binary = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+                for value in self._values(binary):
+                    if self._text:
+                        self.share_read = raw.tell() / max(1, self.file.size_bytes)
+                    yield self._record(value)
+            self.share_read = 1.0
+        except BadRecord as problem:
+            raise self._refusal(problem) from None
+        except UnicodeError as error:
+            raise self._refusal(f"the text is damaged ({error}). Save it as UTF-8") from error
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise self._refusal(f"the gzip data is damaged or cut short ({error})") from error
+        except OSError as error:
+            raise Refusal(f"Cannot read {self.file.name}: {error.strerror or error}.") from error

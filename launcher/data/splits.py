@@ -1,0 +1,125 @@
+"""One split of the data, from its files to a cache entry."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from math import inf
+from pathlib import Path
+
+from launcher.data.cache import built, content_hash, entry, key_of
+from launcher.data.findings import Findings
+from launcher.data.reading import Reader, Settings
+from launcher.data.remote import split_named_in
+from launcher.data.sources import DataFile, Listing, suffix_of
+from launcher.data.store import StoredExamples
+from launcher.data.tokenizer import TokenizerFiles
+from launcher.recipe.schema import Config
+from launcher.support.errors import Refusal
+from launcher.support.files import read_json, write_json
+
+logger = logging.getLogger(__name__)
+
+_FINDINGS_FILE = "findings.json"
+_MOST_FILES_SAMPLED = 16
+_WORTH_ANNOUNCING_BYTES = 16 * 2**20
+
+
+@cache
+def _code_version() -> str:
+    """Any change to this package makes new entries, so that none can be stale."""
+    package = Path(__file__).parent
+    return key_of([content_hash(path) for path in sorted([*package.glob("*.py"), *package.glob("jinja/*")])])
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str  # train or val.
+    listing: Listing
+    examples: StoredExamples
+    findings: Findings
+    share_read: float = 1.0  # Below 1 for a sample.
+
+    @property
+    def warnings(self) -> list[str]:
+        files, skipped = self.listing.files, self.listing.skipped
+        lines = self.findings.described_notes(files)
+        if skipped:
+            lines.append(f"{len(skipped):,} file(s) of no kind that we read were skipped, first {skipped[0]}.")
+        held_out = [file.name for file in files if split_named_in(Path(file.name).name) in ("val", "test")]
+        if self.name == "train" and 0 < len(held_out) < len(files):
+            lines.append(f"{held_out[0]} is named like held-out data, and is trained on.")
+        return lines
+
+
+def _require_enough(split: Split, config: Config) -> Split:
+    data, findings, key = config.recipes.data, split.findings, f"recipes.data.{split.name}"
+    if not findings.records:
+        raise Refusal(f"{key}: {split.listing.files[0].name} has no records.")
+    lost = findings.lost / max(1, findings.judged)
+    if len(split.examples) and lost <= data.max_lost:
+        return split
+    reasons = [f"  {line}" for line in split.warnings if line.startswith(("Dropped", "Truncated"))]
+    is_length = any("max_length" in reason for reason in reasons)
+    fix = "Mend the records"
+    if is_length:
+        fix = "Raise recipes.data.max_length"
+        fix += f" (the longest example has {findings.longest:,} tokens)" * (findings.longest > data.max_length)
+    fix += ", or accept the loss with recipes.data.max_lost=1" if len(split.examples) else ""
+    raise Refusal("\n".join([f"{key}: {lost:.0%} of the data would be lost.", *reasons, f"{fix}."]))
+
+
+def _spread(files: Sequence[DataFile], most: int) -> list[DataFile]:
+    return list(files[:: -(-len(files) // most)])
+
+
+@dataclass(frozen=True)
+class SplitSource:
+    config: Config
+    name: str
+    listing: Listing
+    settings: Settings
+
+    @classmethod
+    def of(cls, config: Config, name: str, listing: Listing) -> "SplitSource":
+        return cls(config, name, listing, Settings.of(config, name, len(listing.files)))
+
+    def cache_entry(self, tokenizer: TokenizerFiles) -> Path:
+        files = [(content_hash(file.fetch()), suffix_of(file.name)) for file in self.listing.files]
+        settings = asdict(self.settings) | {"columns": self.settings.columns.model_dump()}
+        return entry("examples", key_of(_code_version(), files, settings, tokenizer.files_key, tokenizer.own_template))
+
+    def _fill(self, folder: Path, tokenizer: TokenizerFiles, reader: Reader) -> None:
+        from launcher.data.building import fill_store
+        from launcher.data.encoding import Encoder
+
+        fill_store(folder, reader, Encoder(tokenizer, self.settings, reader.files))
+
+    def whole(self, tokenizer: TokenizerFiles) -> Split:
+        def build(folder: Path) -> None:
+            if self.listing.size_bytes > _WORTH_ANNOUNCING_BYTES and not self.settings.limit:
+                logger.info("Tokenising %s MiB of data, once.", f"{self.listing.size_bytes // 2**20:,}")
+            reader = Reader(self.listing.files, self.settings)
+            self._fill(folder, tokenizer, reader)
+            write_json(folder / _FINDINGS_FILE, vars(reader.findings))
+
+        folder = built(self.cache_entry(tokenizer), build)
+        findings = Findings.from_json(read_json(folder / _FINDINGS_FILE) or {})
+        split = Split(self.name, self.listing, StoredExamples.open(folder, self.listing.files), findings)
+        return _require_enough(split, self.config)
+
+    def sampler(self, sample_bytes: int) -> Reader:
+        """Reads the start of files from all over the listing. With `limit`, only the first ones count."""
+        files = self.listing.files
+        if self.settings.limit:
+            return Reader(files, self.settings, most_bytes=sample_bytes)
+        files = _spread(files, _MOST_FILES_SAMPLED)
+        return Reader(files, self.settings, bytes_a_file=sample_bytes // len(files))
+
+    def sample(self, tokenizer: TokenizerFiles, sample_bytes: int, scratch: Path) -> Split:
+        reader = self.sampler(sample_bytes)
+        self._fill(scratch, tokenizer, reader)
+        share = max(reader.bytes_read / self.listing.size_bytes, reader.findings.records / (self.settings.limit or inf))
+        listing = replace(self.listing, files=list(reader.files))
+        split = Split(self.name, listing, StoredExamples.open(scratch, reader.files), reader.findings, min(1.0, share))
+        return _require_enough(split, self.config)

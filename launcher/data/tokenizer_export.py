@@ -1,0 +1,49 @@
+"""Writes down what `AutoTokenizer` makes of a model's files, so that later starts need not load it.
+
+As a program, it does so without torch, which `AutoTokenizer` would otherwise spend seconds importing.
+"""
+
+import sys
+from pathlib import Path
+
+from launcher.support.errors import EXIT_REFUSED, Refusal
+from launcher.support.files import write_json
+
+CORE_FILE = "tokenizer.json"
+SETTINGS_FILE = "settings.json"
+
+
+def export_tokenizer(model_folder: Path, destination: Path, *, trust_remote_code: bool) -> None:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model_folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # Each tokenizer class and each file format has its own.
+        if "trust_remote_code" in str(error):
+            raise Refusal("it runs its own code. To allow that, add recipes.model.trust_remote_code=true") from error
+        raise Refusal(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}") from error
+    core = getattr(tokenizer, "backend_tokenizer", None)
+    if core is None:
+        raise Refusal(f"{type(tokenizer).__name__} is not built on the tokenizers library. Add a tokenizer.json")
+    if tokenizer.eos_token is None:
+        raise Refusal(
+            "it has no EOS token, so the model could not learn to stop. Set eos_token in tokenizer_config.json"
+        )
+    core.no_truncation()
+    core.no_padding()
+    core.save(str(destination / CORE_FILE), pretty=False)
+    settings = {
+        "special_tokens": tokenizer.special_tokens_map,
+        "chat_template": tokenizer.chat_template,
+        "adds_bos": tokenizer.bos_token is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id],
+    }
+    write_json(destination / SETTINGS_FILE, settings)
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        export_tokenizer(Path(sys.argv[1]), Path(sys.argv[2]), trust_remote_code=sys.argv[3] == "True")
+    except Refusal as refusal:
+        sys.stderr.write(f"\n{refusal}\n")
+        sys.exit(EXIT_REFUSED)
