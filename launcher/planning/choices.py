@@ -1,27 +1,29 @@
 """The one place where each `auto` becomes a value."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import TYPE_CHECKING, Any, Literal
 
-from launcher.planning.hardware import Instance
-from launcher.recipe.schema import Config
+from launcher.planning.estimate import Estimate, estimate
+from launcher.planning.families import CannotModel
+from launcher.planning.hardware import Instance, instance_for
+from launcher.planning.machines import Machines, free_host_gib
+from launcher.planning.memory import Choices, Task
+from launcher.planning.models import shape_for
+from launcher.planning.weights import Method
+from launcher.planning.workload import workload_of
+from launcher.recipe.schema import Config, Recipe
+from launcher.support.errors import Refusal
 
 if TYPE_CHECKING:
     from launcher.data.examples import DataProfile
 
+__all__ = ["Choices", "choose", "devices_per_node"]
 
-@dataclass(frozen=True)
-class Choices:
-    """How a job lays its work out. None of it changes the result, but for the rounding of `dtype`."""
-
-    strategy: Literal["ddp", "fsdp", "hsdp"]
-    shard_size: int  # Processes that share one copy of the model: 1 under ddp, all of them under fsdp.
-    dtype: Literal["bfloat16", "float32"]
-    micro_batch_tokens: int
-    activation_checkpointing: bool
-    cpu_offload: bool
-    logit_chunk_tokens: int  # Labels whose logits exist at one time.
-    predicted_peak_memory_gib: float | None = None
+_GPU_BUDGETS, _CPU_BUDGETS = (1024, 2048, 4096, 8192, 16384), (1024, 512, 256)
+_AS_FAST = 1.02  # The time model cannot tell closer layouts apart, so the plainer one wins.
+Strategy = tuple[Literal["ddp", "fsdp", "hsdp"], int]  # With its shard size.
 
 
 def devices_per_node(config: Config, node: Instance) -> int:
@@ -29,22 +31,77 @@ def devices_per_node(config: Config, node: Instance) -> int:
     return max(node.gpu_count, 1) if devices == "auto" else devices
 
 
+def task_of(config: Config, data: "DataProfile | None") -> Task:
+    """Raises CannotModel."""
+    recipe = config.recipes
+    return Task(shape_for(config), Method.of(recipe.tuning), recipe.training.optimizer, workload_of(recipe, data))
+
+
+def _strategies(recipe: Recipe, machines: Machines) -> list[Strategy]:
+    trainer, nodes, devices = recipe.trainer, machines.nodes, machines.devices
+    if trainer.strategy == "hsdp":
+        return [("hsdp", devices if trainer.shard_size == "auto" else trainer.shard_size)]
+    groups = [count * devices for count in range(1, nodes) if nodes % count == 0 and count * devices > 1]
+    every: list[Strategy] = [("ddp", 1), *(("hsdp", group) for group in groups), ("fsdp", machines.ranks)]
+    return [each for each in every if trainer.strategy in ("auto", each[0])]
+
+
+def _candidates(recipe: Recipe, machines: Machines, gpu_budgets: Sequence[int]) -> Iterator[Choices]:
+    """Every layout that keeps the user's own choices, the plainest first."""
+    training, on_gpu = recipe.training, machines.on_gpu
+
+    def options(own: Any, automatic: Sequence[Any]) -> Sequence[Any]:
+        return automatic if own == "auto" else [own]
+
+    for offload, (strategy, shard_size), checkpointing, budget, dtype in product(
+        options(training.cpu_offload, [False, True] if on_gpu else [False]),
+        _strategies(recipe, machines),
+        options(training.activation_checkpointing, [False, True]),
+        options(training.micro_batch_tokens, gpu_budgets if on_gpu else _CPU_BUDGETS),
+        options(recipe.model.dtype, ["bfloat16" if on_gpu else "float32"]),
+    ):
+        if not (offload and strategy == "ddp"):
+            yield Choices(strategy, shard_size, dtype, budget, checkpointing, offload, 1024 if on_gpu else 256)
+
+
+def estimates(recipe: Recipe, task: Task, machines: Machines) -> list[Estimate]:
+    # A budget below the longest example would save nothing.
+    budgets = sorted({max(budget, task.workload.longest) for budget in _GPU_BUDGETS})
+    return [estimate(task, machines, choices) for choices in _candidates(recipe, machines, budgets)]
+
+
+def best_of(options: Sequence[Estimate]) -> Estimate:
+    """The fastest with headroom; failing that, the one that comes closest to it."""
+    roomy = [option for option in options if option.has_headroom]
+    if not roomy:
+        return min(options, key=lambda option: option.load)
+    fastest = min(option.step_seconds for option in roomy)
+    return next(option for option in roomy if option.step_seconds <= fastest * _AS_FAST)
+
+
+def cautious_choices(recipe: Recipe, machines: Machines) -> Choices:
+    """Where memory cannot be predicted: on GPUs, shard and recompute."""
+    options = list(_candidates(recipe, machines, [4096]))
+    if not machines.on_gpu:
+        return options[0]
+    return max(options, key=lambda each: (not each.cpu_offload, each.shard_size, each.activation_checkpointing))
+
+
+def _network_of(config: Config) -> int:
+    try:
+        return instance_for(config).efa_interfaces
+    except Refusal:
+        return 0
+
+
 def choose(config: Config, node: Instance, nodes: int, devices: int, data: "DataProfile | None") -> Choices:
-    """The user's own choices, and a safe value for the rest."""
-    recipe, on_gpu = config.recipes, node.gpu_count > 0
-    training, trainer = recipe.training, recipe.trainer
-    offload = training.cpu_offload is True
-    strategy = ("fsdp" if offload else "ddp") if trainer.strategy == "auto" else trainer.strategy
-    group = devices if trainer.shard_size == "auto" else trainer.shard_size
-    checkpointing = training.activation_checkpointing
-    return Choices(
-        strategy=strategy,
-        shard_size={"ddp": 1, "fsdp": nodes * devices, "hsdp": group}[strategy],
-        dtype=("bfloat16" if on_gpu else "float32") if recipe.model.dtype == "auto" else recipe.model.dtype,
-        micro_batch_tokens=(4096 if on_gpu else 1024)
-        if training.micro_batch_tokens == "auto"
-        else training.micro_batch_tokens,
-        activation_checkpointing=on_gpu if checkpointing == "auto" else checkpointing,
-        cpu_offload=offload,
-        logit_chunk_tokens=1024 if on_gpu else 256,
-    )
+    """The job's own decision, on the node that it finds. Its GPU memory is what is free beside the CUDA context."""
+    # Every worker is running by now, so the host's free memory says little about a node with GPUs.
+    host = node.host_ram_gib or (None if node.gpu_count else free_host_gib())
+    node = replace(node, host_ram_gib=host, efa_interfaces=node.efa_interfaces or _network_of(config))
+    machines = Machines(node, nodes, devices, free=True, started=True)
+    try:
+        task = task_of(config, data)
+    except CannotModel:
+        return cautious_choices(config.recipes, machines)
+    return best_of(estimates(config.recipes, task, machines)).choices

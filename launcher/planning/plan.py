@@ -1,38 +1,86 @@
-"""A job's plan: the hardware that it asks for, and how it will use it."""
+"""A job's plan: the hardware that it asks for, how it will use it, and what to do if it does not fit."""
 
-from dataclasses import asdict, dataclass
+import logging
+import shlex
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from launcher.planning.choices import Choices, choose, devices_per_node
-from launcher.planning.hardware import Instance, instance_for
+from launcher.planning.assessment import Assessment, assess
+from launcher.planning.hardware import Instance
+from launcher.planning.machines import this_machine
+from launcher.planning.memory import Choices
+from launcher.planning.report import alternative_json, assessment_json, warnings_of
 from launcher.recipe.schema import Config
+from launcher.support.errors import Refusal
 
 if TYPE_CHECKING:
     from launcher.data.examples import DataProfile
+    from launcher.planning.advice import Alternative
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Plan:
-    instance: Instance
-    nodes: int
-    devices: int  # Processes on each node.
-    choices: Choices
+    assessment: Assessment
+    data: "DataProfile | None"
+    alternatives: "tuple[Alternative, ...]" = ()
+
+    @property
+    def instance(self) -> Instance:
+        return self.assessment.machines.node
+
+    @property
+    def nodes(self) -> int:
+        return self.assessment.machines.nodes
+
+    @property
+    def devices(self) -> int:
+        """Processes on each node."""
+        return self.assessment.machines.devices
+
+    @property
+    def choices(self) -> Choices:
+        return self.assessment.choices
+
+    @property
+    def fits(self) -> bool | None:
+        """None where the planner cannot tell."""
+        return self.assessment.fits
+
+    def ranking(self) -> list[dict[str, Any]]:
+        """Every instance type that can hold the job, the cheapest first."""
+        from launcher.planning.advice import Adviser
+
+        return [alternative_json(row) for row in Adviser(self.assessment, self.data).ranking()]
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "instance_type": self.instance.name,
-            "nodes": self.nodes,
-            "devices": self.devices,
-            **asdict(self.choices),
-        }
+        alternatives = [alternative_json(each) for each in self.alternatives]
+        return {**assessment_json(self.assessment, self.data), "alternatives": alternatives}
+
+
+def _planned(config: Config, data: "DataProfile | None", here: Instance | None) -> Plan:
+    assessment = assess(config, data, here)
+    if assessment.is_comfortable or assessment.fits is None:
+        return Plan(assessment, data)
+    from launcher.planning.advice import Adviser
+
+    return Plan(assessment, data, tuple(Adviser(assessment, data).alternatives()))
 
 
 def make_plan(config: Config, data: "DataProfile | None") -> Plan:
-    instance = Instance("local", gpu_count=0) if config.cluster.type == "local" else instance_for(config)
-    nodes, devices = config.recipes.node_range[0], devices_per_node(config, instance)
-    return Plan(instance, nodes, devices, choose(config, instance, nodes, devices, data))
+    """For the hardware that the config names; with the local backend and none named, for this machine."""
+    named = config.instance_type or config.hardware.gpu_count is not None
+    return _planned(config, data, None if named or config.cluster.type != "local" else this_machine(config))
 
 
 def plan_for_launch(config: Config, data: "DataProfile | None") -> Plan:
-    """The plan of a job that is about to be submitted."""
-    return make_plan(config, data)
+    """The plan of a job that is about to be submitted. One that does not fit is refused, unless `force` is set."""
+    plan = _planned(config, data, this_machine(config) if config.cluster.type == "local" else None)
+    problems = plan.assessment.problems
+    advice = [f"This fits ({each.description}): {shlex.join(each.overrides)}" for each in plan.alternatives]
+    if problems and not config.force:
+        raise Refusal(*problems, *advice, "`hyperlaunch plan` shows where the memory goes; force=true launches anyway.")
+    for line in (*(f"{problem} Going on, as force=true." for problem in problems), *warnings_of(plan.assessment)):
+        logger.warning(line)
+    return plan

@@ -1,0 +1,11 @@
+# GPUs by a word of their name, for machines that are not in instances.yaml and for the speed of links.
+#   bf16_tflops    dense peak, as in instances.yaml
+#   memory_gb_s    memory bandwidth, from NVIDIA's data sheets
+#   nvlink_gb_s    one direction of NVLink, where the GPUs of a node have it; the others use PCIe
+A10G: {bf16_tflops: 70, memory_gb_s: 600}
+L4: {bf16_tflops: 121, memory_gb_s: 300}
+L40S: {bf16_tflops: 362, memory_gb_s: 864}
+A100: {bf16_tflops: 312, memory_gb_s: 1555, nvlink_gb_s: 300}
+H100: {bf16_tflops: 989, memory_gb_s: 3350, nvlink_gb_s: 450}
+H200: {bf16_tflops: 989, memory_gb_s: 4800, nvlink_gb_s: 450}
+B200: {bf16_tflops: 2250, memory_gb_s: 7700, nvlink_gb_s: 900}

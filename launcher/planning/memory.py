@@ -1,0 +1,172 @@
+"""The peak memory of one process: the largest of the moments at which the loop holds the most."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from launcher.planning.activations import Pass, block_memory
+from launcher.planning.shape import Attention, Recurrent, Shape
+from launcher.planning.weights import FLOAT32, Group, Method, weights_of
+from launcher.planning.workload import Workload
+
+GIB = 2**30
+_BUCKET_BYTES = 2**24 * FLOAT32  # Of the all-reduce between replicas.
+_MOMENT_BYTES = {"adamw": 2 * FLOAT32, "adamw_8bit": 2 * (1 + FLOAT32 / 256)}
+
+
+@dataclass(frozen=True)
+class Choices:
+    """How a job lays its work out. None of it changes the result, but for the rounding of `dtype`."""
+
+    strategy: Literal["ddp", "fsdp", "hsdp"]
+    shard_size: int  # Processes that share one copy of the model: 1 under ddp, all of them under fsdp.
+    dtype: Literal["bfloat16", "float32"]
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    cpu_offload: bool
+    logit_chunk_tokens: int  # Labels whose logits exist at one time.
+    predicted_peak_memory_gib: float | None = None
+
+    @property
+    def compute_bytes(self) -> int:
+        return FLOAT32 if self.dtype == "float32" else 2
+
+    @property
+    def sharded(self) -> bool:
+        return self.shard_size > 1 or self.cpu_offload
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that decides memory and time, besides the hardware and the choices."""
+
+    shape: Shape
+    method: Method
+    optimizer: str
+    workload: Workload
+
+
+class Tensors(NamedTuple):
+    """Bytes at one moment."""
+
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    activations: float = 0
+    logits: float = 0
+    communication: float = 0
+    generation: float = 0
+
+    def plus(self, **more: float) -> "Tensors":
+        return self._replace(**{name: getattr(self, name) + size for name, size in more.items()})
+
+
+class Footprint:
+    def __init__(self, task: Task, choices: Choices, ranks: int, on_gpu: bool) -> None:
+        shape, workload = task.shape, task.workload
+        self._task, self._choices, self._replicated = task, choices, ranks > choices.shard_size
+        self._weights = weights_of(shape, task.method, choices.compute_bytes)
+        tokens = workload.heaviest_pass(ranks, choices.micro_batch_tokens if shape.packs else 1)
+        self._pass = Pass(
+            tokens, workload.sequence, task.method, choices.compute_bytes, choices.sharded, on_gpu, shape.packs,
+            prequantized=shape.quantization is not None,
+        )  # fmt: skip
+        self._stream = tokens * shape.hidden * self._pass.stream_bytes
+        self._blocks = [block_memory(block, self._pass) for block in shape.block_counts]
+        kept = [self._stream if choices.activation_checkpointing else block.kept for block in self._blocks]
+        side_inputs = tokens * shape.side_input_width * (FLOAT32 + self._pass.stream_bytes)
+        # What the blocks below each one keep; the last entry is for them all.
+        self._kept_below = list(accumulate((kept[kind] for kind in shape.block_kinds), initial=side_inputs))
+        total, share = self._weights.total, 1 / choices.shard_size
+        trained = total.trained * share
+        self.state = Tensors(total.stored_bytes * share, trained * FLOAT32, trained * _MOMENT_BYTES[task.optimizer])
+        resident = Tensors() if choices.cpu_offload and on_gpu else self.state
+        self._resting = resident.plus(weights=total.unsharded_bytes)
+        self._root = self._gathered(self._weights.root)
+
+    def _gathered(self, group: Group) -> float:
+        return group.gathered_bytes(self._choices.compute_bytes) if self._choices.sharded else 0
+
+    def _in_flight(self, group: Group) -> float:
+        """An all-gather's output, from which the weights are then copied out."""
+        return self._gathered(group) if self._choices.shard_size > 1 else 0
+
+    def _scattered(self, group: Group) -> float:
+        return group.trained * FLOAT32 if self._choices.sharded else 0
+
+    @property
+    def largest_read(self) -> float:
+        """Weights are read a block at a time, and the embeddings together with the head."""
+        shape = self._task.shape
+        largest = max(shape.root_parameters, *(block.parameters for block in shape.block_counts))
+        return largest * (FLOAT32 if self._task.method.full else self._choices.compute_bytes)
+
+    def _loading(self) -> Iterator[Tensors]:
+        if self._choices.sharded:
+            yield Tensors(self._resting.weights + self.largest_read)
+            yield self._resting.plus(communication=self._root + self._in_flight(self._weights.root))
+
+    def _loss(self) -> Iterator[Tensors]:
+        shape, run, choices = self._task.shape, self._pass, self._choices
+        # One pass may be richer in labels than the data as a whole.
+        labels = run.tokens * min(1.0, 2 * self._task.workload.label_share)
+        chunk, head = min(labels, choices.logit_chunk_tokens) * shape.vocabulary, shape.head_parameters
+        last_norm = run.tokens * shape.hidden * FLOAT32 + self._stream * (2 if run.method.full else 1)
+        moment = self._resting.plus(
+            activations=self._kept_below[-1] + last_norm + 2 * self._stream * labels / run.tokens,
+            communication=self._root + self._in_flight(self._weights.blocks[shape.block_kinds[-1]]),
+        )
+        if run.method.full:
+            cast = head * run.compute_bytes if run.stream_bytes != run.compute_bytes else 0
+            moment = moment.plus(weights=cast, gradients=head * FLOAT32)
+            yield moment.plus(gradients=head * run.compute_bytes, logits=chunk * run.compute_bytes)
+        yield moment.plus(logits=chunk * FLOAT32 * (3 if shape.soft_cap else 2))
+
+    def _backward(self) -> Iterator[Tensors]:
+        shape, run, kinds, groups = self._task.shape, self._pass, self._task.shape.block_kinds, self._weights.blocks
+        head = shape.head_parameters * run.stream_bytes if run.method.full else 0
+        # The head's gradient waits for FSDP, or for that of the embeddings that it is tied to.
+        base = self._resting.plus(gradients=head if run.sharded or shape.tied else 0, communication=self._root)
+        # Of the blocks with the same kind and the same neighbours, the highest has the most kept below it.
+        padded = (None, *kinds, None)
+        highest = {padded[index : index + 3]: index for index in range(len(kinds))}
+        for (below, _, above), index in highest.items():
+            block, group = self._blocks[kinds[index]], groups[kinds[index]]
+            prefetched = 0 if below is None else self._in_flight(groups[below])
+            scattering = 0 if above is None else self._scattered(groups[above])
+            flowing = self._stream * (2 if self._choices.activation_checkpointing else 1)
+            moment = base.plus(activations=self._kept_below[index] + flowing, communication=prefetched)
+            yield moment.plus(
+                activations=block.peak - block.gradients_at_peak,
+                gradients=block.gradients_at_peak,
+                communication=self._gathered(group) + scattering,
+            )
+            if run.sharded:
+                yield moment.plus(gradients=group.trained * run.compute_bytes, communication=self._scattered(group))
+        if run.method.full:
+            embeddings = (shape.root_parameters - shape.head_parameters * (not shape.tied)) * run.stream_bytes
+            scattering = self._scattered(groups[kinds[0]])
+            yield base.plus(gradients=embeddings, activations=self._stream, communication=scattering)
+            if run.sharded:
+                root = self._weights.root
+                largest = max(run.compute_bytes, FLOAT32 / self._choices.shard_size)
+                yield self._resting.plus(gradients=root.trained * largest, communication=self._scattered(root))
+
+    def _update(self) -> Iterator[Tensors]:
+        yield self._resting.plus(communication=min(_BUCKET_BYTES, self._resting.gradients) * self._replicated)
+
+    def peak(self) -> Tensors:
+        return max((*self._loading(), *self._loss(), *self._backward(), *self._update()), key=sum)
+
+
+def cache_bytes(shape: Shape, length: int, compute_bytes: int) -> float:
+    """What generation keeps of one sequence: keys and values, or a recurrent state."""
+    total = 0
+    for block, count in shape.block_counts.items():
+        for part in block.parts:
+            if isinstance(part, Attention) and part.caches:
+                total += count * 2 * part.kv_heads * part.head_size * min(length, part.window or length) * compute_bytes
+            elif isinstance(part, Recurrent):
+                total += count * part.heads * part.key_size * part.value_size * FLOAT32
+    return total

@@ -1,0 +1,135 @@
+"""A model's Shape by its name: from a folder, the catalog in models.json, the hub's cache, or the hub."""
+
+import json
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from launcher.planning.architectures import architecture_of
+from launcher.planning.families import BLOCK_BUILDERS, CannotModel, Settings, nemotron_layers
+from launcher.planning.shape import Block, Part, Quantization, Shape
+from launcher.recipe.schema import Config
+from launcher.recipe.schema.base import exists
+from launcher.recipe.secrets import hub_token
+from launcher.support.errors import Refusal
+from launcher.support.files import read_text
+
+_MOST_LAYERS = 1024
+_HUB_TIMEOUT_SECONDS = 5
+
+
+@cache
+def model_catalog() -> dict[str, Settings]:
+    """The keys of each text config that decide its shape. `tower_parameters` counts its vision and audio towers."""
+    rows = json.loads(Path(__file__).with_suffix(".json").read_text())
+    return {name: rows[row] if isinstance(row, str) else row for name, row in rows.items()}
+
+
+def _quantization(settings: Settings | None) -> Quantization | None:
+    if not settings or (method := str(settings.get("quant_method")).lower()) == "mxfp4":  # Expanded as it is read.
+        return None
+    if method not in ("awq", "gptq"):
+        raise CannotModel(f"it has no formula for weights in {method}")
+    packed, group = settings.get("bits", 4) / 8, settings.get("group_size", 128)
+    return Quantization(method, packed + ((2 + packed) / group if group > 0 else 0))  # A scale and a zero a group.
+
+
+def _block(parts: list[Part], left_alone: Collection[str]) -> Block:
+    def marked(part: Part) -> Part:
+        linears = (replace(each, left_alone=each.path.rpartition(".")[2] in left_alone) for each in part.linears)
+        return replace(part, linears=tuple(linears))
+
+    return Block(tuple(map(marked, parts) if left_alone else parts))
+
+
+def _shape(whole: Settings) -> Shape:
+    text = whole.get("text_config") or whole
+    kind = text["model_type"]
+    if kind not in BLOCK_BUILDERS:
+        raise CannotModel(f"it has no formula for the architecture {kind}")
+    hidden, architecture = text["hidden_size"], architecture_of(text)
+    depth = len(nemotron_layers(text)) if kind == "nemotron_h" else text["num_hidden_layers"]
+    if not 0 < depth <= _MOST_LAYERS:
+        raise CannotModel(f"it models 1 to {_MOST_LAYERS} layers, not {depth}")
+    layers = [BLOCK_BUILDERS[kind](text, index) for index in range(depth)]
+    blocks = tuple(_block(parts, architecture.left_alone) for parts in layers if parts)
+    last_norm, side = blocks[0].parts[0].other_parameters, text.get("hidden_size_per_layer_input") or 0
+    side_weights = side and depth * side * (text["vocab_size_per_layer_input"] + hidden) + side
+    image_tokens = 8 * hidden if kind == "mllama_text_model" else 0
+    # A cross-attention layer is an ordinary one with a norm for queries, one for keys, and two gates.
+    crossing = (depth - len(blocks)) * (blocks[0].parameters + 2 * hidden // text["num_attention_heads"] + 2)
+    shape = Shape(
+        hidden=hidden,
+        vocabulary=text["vocab_size"],
+        tied=text.get("tie_word_embeddings", whole.get("tie_word_embeddings", kind in ("falcon", "gemma4_text"))),
+        blocks=blocks,
+        packs=architecture.packs,
+        soft_cap=bool(text.get("final_logit_softcapping")),
+        other_root_parameters=last_norm + side_weights + image_tokens,
+        side_input_width=depth * side,
+        unused_parameters=crossing + whole.get("tower_parameters", 0),
+        quantization=_quantization(whole.get("quantization_config")),
+    )
+    sizes = [shape.vocabulary, shape.parameters, *(each.size for block in shape.block_counts for each in block.linears)]
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise ValueError("a size is not a positive whole number")
+    return shape
+
+
+def shape_of(settings: Settings) -> Shape:
+    """From the content of a config.json."""
+    try:
+        return _shape(settings)
+    except KeyError as error:
+        raise CannotModel(f"its config.json has no {error}") from error
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
+        raise CannotModel(f"its config.json is not as expected ({error})") from error
+
+
+@cache
+def catalog_shape(name: str) -> Shape:
+    return shape_of(model_catalog()[name])
+
+
+@lru_cache(maxsize=16)
+def _parsed(text: str) -> Shape:
+    try:
+        settings: Any = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise CannotModel(f"line {error.lineno} of its config.json is not valid JSON") from error
+    return shape_of(settings)
+
+
+@cache
+def _from_hub(name: str, token: str | None, endpoint: str | None) -> str | None:
+    import huggingface_hub as hub
+    from huggingface_hub.utils import build_hf_headers
+
+    try:
+        if isinstance(cached := hub.try_to_load_from_cache(name, "config.json"), str):
+            return read_text(Path(cached))
+        # One request: the hub's own download would go on retrying where there is no network.
+        url = hub.hf_hub_url(name, "config.json", endpoint=endpoint)
+        response = hub.get_session().get(url, headers=build_hf_headers(token=token), timeout=_HUB_TIMEOUT_SECONDS)
+        return str(response.raise_for_status().text)
+    except Exception:  # Offline, gated or misspelt: the launch's own check of the hub tells which.
+        return None
+
+
+def shape_for(config: Config) -> Shape:
+    name = config.recipes.model.name_or_path
+    if exists(name):
+        try:
+            return _parsed(read_text(Path(name).expanduser() / "config.json"))
+        except Refusal as refusal:
+            raise CannotModel("its folder has no readable config.json") from refusal
+    by_lower_case = {known.lower(): known for known in model_catalog()}
+    if known := by_lower_case.get(name.lower()) or by_lower_case.get(name.lower().removesuffix("-bf16")):
+        return catalog_shape(known)
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise CannotModel("its folder is not on this machine")
+    if (text := _from_hub(name, hub_token(config), config.env_vars.get("HF_ENDPOINT"))) is None:
+        raise CannotModel("its config.json is neither in the hub's cache nor within reach on the hub")
+    return _parsed(text)

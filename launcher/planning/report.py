@@ -1,0 +1,128 @@
+"""A plan as JSON: plan.json, and what `hyperlaunch plan` shows."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from launcher.planning.assessment import Assessment, Range
+from launcher.planning.choices import best_of
+from launcher.planning.estimate import CHECKPOINT_BYTES
+from launcher.planning.memory import GIB
+from launcher.planning.speed import FAST, SLOW, peak_tflops
+from launcher.planning.weights import weights_of
+
+if TYPE_CHECKING:
+    from launcher.data.examples import DataProfile
+    from launcher.planning.advice import Alternative
+
+
+def _gib(size: float | None) -> float | None:
+    return None if size is None else round(size, 2)
+
+
+def _range(ends: Range | None) -> list[float] | None:
+    return None if ends is None else [float(f"{end:.3g}") for end in ends]
+
+
+def warnings_of(result: Assessment) -> list[str]:
+    found, chosen = [], result.chosen
+    if result.unknown and result.config.recipes.technique.name != "script":
+        found.append(f"Memory is not checked: {result.unknown}.")
+    if result.fits and chosen and not chosen.has_headroom:
+        where = "host memory" if chosen.host_load > chosen.device_load else f"the memory of {result.memory_name}"
+        found.append(f"A tight fit: the job takes {chosen.load:.0%} of {where}. `hyperlaunch plan` lists roomier ones.")
+    if result.fits and result.choices.cpu_offload and result.config.recipes.training.cpu_offload == "auto":
+        found.append("The job needs CPU offload, which is slow. `hyperlaunch plan` lists ways to do without.")
+    return found
+
+
+def _assumptions(result: Assessment, data: "DataProfile | None") -> Iterator[str]:
+    if result.task is None:
+        return
+    recipe, node, work = result.config.recipes, result.machines.node, result.task.workload
+    if data:
+        yield f"Lengths are the data's: {work.mean:,.0f} tokens an example on average, and {work.longest:,} at most."
+    else:
+        yield f"The data is out of reach, so every example is taken to have {work.longest:,} tokens."
+    if quantization := result.task.shape.quantization:
+        yield f"FSDP cannot shard weights in {quantization.method}: every GPU holds them all."
+    if result.task.shape.unused_parameters:
+        yield f"{result.task.shape.unused_parameters:,} parameters serve images or audio, and are never loaded."
+    if recipe.elastic_policy.is_elastic:
+        yield "The job is elastic: this plan is for its fewest nodes."
+    if result.fits is False:
+        return
+    if work.steps is None:
+        yield "Time and cost need the data's size, or recipes.training.max_steps."
+    elif not (peak := peak_tflops(result.machines, result.choices)):
+        yield f"Time and cost need the hardware's speed: set hardware.{'bf16_tflops' if node.gpu_count else 'vcpus'}."
+    else:
+        yield (
+            f"Time is for {work.steps:,} steps at {SLOW.compute:.0%} to {FAST.compute:.0%} of {peak:g} TFLOP/s a "
+            "process, with transfers and the model's download, and without the queue or validation."
+        )
+    if node.usd_per_hour is None:
+        yield "No price is known: set hardware.usd_per_hour."
+    else:
+        yield f"A node costs ${node.usd_per_hour:g} an hour ({node.price_basis})."
+
+
+def _layouts(result: Assessment) -> Iterator[dict[str, Any]]:
+    """The best that each strategy can do without offload, to show why one was chosen."""
+    on_device = [each for each in result.considered if not each.choices.cpu_offload]
+    for strategy in dict.fromkeys(each.choices.strategy for each in on_device if result.machines.ranks > 1):
+        best = best_of([each for each in on_device if each.choices.strategy == strategy])
+        yield {
+            "strategy": strategy,
+            "peak_memory_gib": _gib(best.peak_gib),
+            "fits": best.fits,
+            "tight": best.fits and not best.has_headroom,
+        }
+
+
+def _headline(result: Assessment) -> dict[str, Any]:
+    machines = result.machines
+    return {
+        "instance_type": machines.node.name,
+        "nodes": machines.nodes,
+        "devices": machines.devices,
+        "strategy": result.choices.strategy,
+        "cpu_offload": result.choices.cpu_offload,
+        "peak_memory_gib": _gib(result.chosen and result.chosen.peak_gib),
+        "usable_memory_gib": _gib(machines.usable_gib),
+        "hours": _range(result.hours),
+        "usd": _range(result.usd),
+        "usd_per_hour": result.usd_per_hour and round(result.usd_per_hour, 3),
+    }
+
+
+def alternative_json(alternative: "Alternative") -> dict[str, Any]:
+    return {"overrides": alternative.overrides, "description": alternative.description, **_headline(alternative.result)}
+
+
+def assessment_json(result: Assessment, data: "DataProfile | None") -> dict[str, Any]:
+    recipe, task, chosen = result.config.recipes, result.task, result.chosen
+    trained = weights_of(task.shape, task.method, result.choices.compute_bytes).total.trained if task else None
+    memory = chosen and {name: _gib(size / GIB) for name, size in chosen.tensors._asdict().items()}
+    # A new checkpoint is complete before the oldest is deleted.
+    disk = trained and trained * CHECKPOINT_BYTES * (recipe.exp_manager.keep_checkpoints + 1) / GIB
+    return {
+        "fits": result.fits,
+        "model": recipe.model.name_or_path,
+        "technique": recipe.technique.name,
+        "tuning": recipe.tuning.method,
+        "parameters": task and task.shape.parameters,
+        "trainable_parameters": trained,
+        "gpu": (result.machines.node.gpu or "GPU") if result.machines.on_gpu else None,
+        **_headline(result),
+        **asdict(result.choices),
+        "memory_gib": memory and chosen and {**memory, "overhead": _gib(chosen.overhead_gib)},
+        "host_ram_gib": _gib(chosen and chosen.host_gib),
+        "usable_host_ram_gib": _gib(result.machines.usable_host_gib),
+        "checkpoint_disk_gib": _gib(disk),
+        "steps": task and task.workload.steps,
+        "layouts": list(_layouts(result)),
+        "problems": result.problems,
+        "warnings": warnings_of(result),
+        "assumptions": list(_assumptions(result, data)),
+    }

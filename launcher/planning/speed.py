@@ -1,0 +1,100 @@
+"""How long a step takes: arithmetic and transfers, at assumed shares of the hardware's peak."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from launcher.planning.machines import Machines, gpu_named
+from launcher.planning.memory import Choices, Task
+from launcher.planning.shape import Attention, Experts, Shape
+from launcher.planning.weights import FLOAT32, weights_of
+
+_GB = 1e9
+_PCIE_GB_S, _EFA_GB_S, _ETHERNET_GB_S, _HOST_GB_S = 16, 12.5, 1.25, 40
+_HOST_BYTES_AN_UPDATE = 32  # AdamW reads a weight, its gradient and two moments, and writes them back.
+_HALF_SPEED_TOKENS = 256  # A pass of this many tokens spends half its time on fixed costs.
+_CPU_TFLOPS_A_THREAD = 0.1
+_FLOAT32_SLOWDOWN = 8  # Against bfloat16 on tensor cores.
+_TFLOPS_IF_UNKNOWN = 200  # Only to rank layouts; no time is reported from it.
+_EXPOSED = 0.25  # Of the shorter of compute and transfer, which overlap for the rest.
+
+
+@dataclass(frozen=True)
+class Pace:
+    compute: float  # Share of the dense peak.
+    links: float  # Share of a link's bandwidth.
+    start_seconds: float
+    download_gb_s: float
+
+
+FAST, TYPICAL, SLOW = Pace(0.45, 0.8, 10, 2.0), Pace(0.35, 0.6, 60, 0.5), Pace(0.2, 0.35, 300, 0.1)
+
+
+def peak_tflops(machines: Machines, choices: Choices) -> float | None:
+    """Of one process."""
+    node = machines.node
+    if not machines.on_gpu:
+        return node.vcpus and node.vcpus * _CPU_TFLOPS_A_THREAD / machines.devices
+    peak = node.bf16_tflops or gpu_named(node.gpu).bf16_tflops
+    return peak and peak / (_FLOAT32_SLOWDOWN if choices.dtype == "float32" else 1)
+
+
+@lru_cache(maxsize=64)
+def _forward_flops(shape: Shape, sequence: float) -> tuple[float, float]:
+    """For one token: in the blocks' matrices, and in attention."""
+    matrices = attention = 0.0
+    for block, count in shape.block_counts.items():
+        for part in block.parts:
+            rows = part.rows if isinstance(part, Experts) else 1
+            matrices += count * 2 * rows * sum(linear.inputs * linear.outputs for linear in part.linears)
+            if isinstance(part, Attention):
+                attention += count * 4 * part.heads * part.head_size * min(sequence / 2, part.window or sequence)
+    return matrices, attention
+
+
+def _link_gb_s(machines: Machines, crosses_nodes: bool) -> float:
+    node = machines.node
+    inside = gpu_named(node.gpu).nvlink_gb_s or _PCIE_GB_S
+    return min(inside, node.efa_interfaces * _EFA_GB_S or _ETHERNET_GB_S) if crosses_nodes else inside
+
+
+def step_seconds(task: Task, machines: Machines, choices: Choices, pace: Pace) -> float:
+    shape, work, full = task.shape, task.workload, task.method.full
+    total, ranks, shards = (
+        weights_of(shape, task.method, choices.compute_bytes).total,
+        machines.ranks,
+        choices.shard_size,
+    )
+    examples = math.ceil(work.batch / ranks)
+    tokens = examples * work.mean  # On the busiest rank.
+    passes = min(examples, math.ceil(tokens / choices.micro_batch_tokens)) if shape.packs else examples
+    forwards = 1 + choices.activation_checkpointing + work.reference_passes
+    matrices, attention = _forward_flops(shape, work.mean / work.sequences)
+    head = 2 * shape.head_parameters * work.label_share * (2 + full + work.reference_passes)
+    flops = matrices * (forwards + 1 + full) + attention * (forwards + 2.5) + head
+    speed = (peak_tflops(machines, choices) or _TFLOPS_IF_UNKNOWN) * 1e12 * pace.compute
+    compute = flops * (tokens + passes * _HALF_SPEED_TOKENS) / speed
+
+    gradients, uses = total.trained * FLOAT32, 2 + work.reference_passes
+    exchanged = (uses * total.gathered_bytes(choices.compute_bytes) + gradients) * (shards - 1) / shards
+    transfer = passes * exchanged / (_link_gb_s(machines, shards > machines.devices) * _GB * pace.links)
+    replicas = ranks / shards
+    summed = 2 * gradients / shards * (replicas - 1) / replicas * min(shards, machines.devices)
+    update = summed / (_link_gb_s(machines, machines.nodes > 1) * _GB * pace.links)
+    if choices.cpu_offload:
+        update += passes * (uses * total.stored_bytes + gradients) / shards / (_PCIE_GB_S * _GB * pace.links)
+        update += total.trained / shards * machines.devices * _HOST_BYTES_AN_UPDATE / (_HOST_GB_S * _GB * pace.links)
+    return max(compute, transfer) + _EXPOSED * min(compute, transfer) + update
+
+
+def hours(task: Task, machines: Machines, choices: Choices) -> tuple[float, float] | None:
+    """The least and the most, with the start and the download. None without the data's size or the GPU's speed."""
+    steps = task.workload.steps
+    if steps is None or not peak_tflops(machines, choices):
+        return None
+
+    def at(pace: Pace) -> float:
+        start = pace.start_seconds + 2 * task.shape.parameters / (pace.download_gb_s * _GB)
+        return (start + steps * step_seconds(task, machines, choices, pace)) / 3600
+
+    return at(FAST), at(SLOW)

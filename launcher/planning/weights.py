@@ -1,0 +1,87 @@
+"""What a tuning method makes of a model's weights: which train, and the bytes that they take."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from launcher.planning.shape import Block, Linear, Quantization, Shape
+from launcher.recipe.schema.model import ALL_LINEAR, Tuning
+
+FLOAT32 = 4
+# Four bits a weight, and a one-byte scale for each 64. Each 256 scales share a float32.
+_NF4_BYTES = 1 / 2 + 1 / 64 + FLOAT32 / (64 * 256)
+
+
+@dataclass(frozen=True)
+class Method:
+    """`recipes.tuning`, as a value that can key a cache."""
+
+    name: str
+    rank: int
+    dropout: bool
+    targets: tuple[str, ...]
+
+    @classmethod
+    def of(cls, tuning: Tuning) -> "Method":
+        return cls(tuning.method, tuning.rank, tuning.dropout > 0, tuple(tuning.target_modules))
+
+    @property
+    def full(self) -> bool:
+        return self.name == "full"
+
+    def adapter_parameters(self, linear: Linear) -> int:
+        named = any(target == ALL_LINEAR or f".{linear.path}".endswith(f".{target}") for target in self.targets)
+        unsupported = linear.copies > 1 and (self.name == "dora" or self.dropout)
+        if self.full or linear.left_alone or unsupported or not named:
+            return 0
+        magnitudes = linear.outputs if self.name == "dora" else 0
+        return linear.copies * self.rank * (linear.inputs + linear.outputs) + magnitudes
+
+    def in_nf4(self, linear: Linear) -> bool:
+        return self.name == "qlora" and not linear.left_alone
+
+
+@dataclass(frozen=True)
+class Group:
+    """Weights that FSDP gathers together: one block, or all that is outside the blocks."""
+
+    trained: int  # Parameters, kept in float32.
+    frozen_bytes: float
+    unsharded_bytes: float = 0  # AWQ's and GPTQ's weights are buffers, which FSDP leaves whole on every GPU.
+
+    @property
+    def stored_bytes(self) -> float:
+        return self.frozen_bytes + self.trained * FLOAT32
+
+    def gathered_bytes(self, compute_bytes: int) -> float:
+        return self.frozen_bytes + self.trained * compute_bytes
+
+
+@dataclass(frozen=True)
+class Weights:
+    root: Group
+    blocks: tuple[Group, ...]  # In the order of `Shape.block_counts`.
+    total: Group
+
+
+def _group(block: Block, method: Method, quantization: Quantization | None, compute_bytes: int) -> Group:
+    if method.full:
+        return Group(block.parameters, 0)
+    adapters = sum(map(method.adapter_parameters, block.linears))
+    packed = sum(linear.size for linear in block.linears if quantization or method.in_nf4(linear))
+    plain_bytes = (block.parameters - packed) * compute_bytes
+    if quantization:
+        return Group(adapters, plain_bytes, packed * quantization.bytes_per_weight)
+    return Group(adapters, plain_bytes + packed * _NF4_BYTES)
+
+
+@lru_cache(maxsize=64)
+def weights_of(shape: Shape, method: Method, compute_bytes: int) -> Weights:
+    root = Group(shape.root_parameters, 0) if method.full else Group(0, shape.root_parameters * compute_bytes)
+    blocks = tuple(_group(block, method, shape.quantization, compute_bytes) for block in shape.block_counts)
+    groups = [root, *(blocks[kind] for kind in shape.block_kinds)]
+    total = Group(
+        sum(group.trained for group in groups),
+        sum(group.frozen_bytes for group in groups),
+        sum(group.unsharded_bytes for group in groups),
+    )
+    return Weights(root, blocks, total)
