@@ -75,6 +75,8 @@ def best_of(options: Sequence[Estimate]) -> Estimate:
     roomy = [option for option in options if option.has_headroom]
     if not roomy:
         return min(options, key=lambda option: option.load)
+    # Offload has costs that the time model does not see, so it is used only where nothing else has room.
+    roomy = [option for option in roomy if not option.choices.cpu_offload] or roomy
     fastest = min(option.step_seconds for option in roomy)
     return next(option for option in roomy if option.step_seconds <= fastest * _AS_FAST)
 
