@@ -14,6 +14,8 @@ from launcher.data.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
 from launcher.support.errors import Refusal
 
+_last_logged: Config | None = None
+
 
 @dataclass(frozen=True)
 class PreparedData:
@@ -56,8 +58,10 @@ def examine(config: Config) -> DataReport:
 
 
 def prepare(config: Config) -> PreparedData:
-    """Call it before any process group exists. A worker, known by LOCAL_RANK, leaves the log to its supervisor."""
+    """Call it before any process group exists. Only a supervisor's first call logs; LOCAL_RANK marks a worker."""
+    global _last_logged
     report = examine(config)
-    if "LOCAL_RANK" not in os.environ:
+    if "LOCAL_RANK" not in os.environ and config is not _last_logged:
         report.log()
+    _last_logged = config
     return PreparedData(report.train.examples, report.val.examples if report.val else None)

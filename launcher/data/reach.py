@@ -54,7 +54,7 @@ def check_before_launch(config: Config, *, launching: bool = False) -> "DataProf
     except OutOfReach as why:
         if starts_here:
             raise
-        logger.warning("The data was not checked; the job does that first. %s", why)
+        logger.info("The data is out of reach. %s", why)
         return None
     from launcher.data.checking import check
 

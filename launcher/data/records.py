@@ -126,9 +126,11 @@ class RecordFile:
         try:
             with path.open("rb") as raw:
                 binary = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+                buffered_to = 0
                 for value in self._values(binary):
-                    if self._text:
-                        self.share_read = raw.tell() / max(1, self.file.size_bytes)
+                    # Buffers run ahead of the records. When one is refilled, what it held before has been used.
+                    if self._text and raw.tell() != buffered_to:
+                        self.share_read, buffered_to = buffered_to / max(1, self.file.size_bytes), raw.tell()
                     yield self._record(value)
             self.share_read = 1.0
         except BadRecord as problem:

@@ -102,7 +102,8 @@ class _Rendering:
         turn = self._turns[index]
         whole = self._render(self._turns[: index + 1])
         answer = whole[len(prompt) :]
-        if not whole.startswith(prompt) or split_reasoning(turn)[0] not in answer:
+        lost_thought = CLOSE_THOUGHT in turn["content"] and CLOSE_THOUGHT not in answer
+        if not whole.startswith(prompt) or lost_thought or split_reasoning(turn)[0] not in answer:
             answer = self._spliced(prompt, index)
         ending = self._template.call_ending if "tool_calls" in turn else self._template.ending
         if answer.endswith(ending.rendered):
@@ -134,7 +135,7 @@ class _Rendering:
         for index, turn in enumerate(self._turns):
             if turn["role"] != "assistant" or "weight" in turn:
                 continue
-            if not index or not _says_something(turn):
+            if not (_says_something(turn) and any(map(_says_something, self._turns[:index]))):
                 result.notes.append("An assistant turn that is empty or has no prompt is not trained")
                 continue
             prompt = self._render(self._turns[:index], prompt=True)
@@ -173,6 +174,8 @@ class Renderer:
 
     def _tidied(self, turn: Turn, notes: list[str]) -> Turn:
         content = turn["content"]
+        if turn["role"] == "user" and not content.strip():
+            notes.append("A user turn is empty")
         if self._special.search(content):
             bare = content.removeprefix(self._bos)
             for stop in self._stops if turn["role"] == "assistant" else ():

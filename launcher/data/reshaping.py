@@ -69,7 +69,6 @@ def alternating(turns: list[Turn]) -> list[Turn]:
             turn = {"role": "user", "content": turn["content"]}
         if turn["role"] == "assistant" and last["role"] == "system":
             shaped.append({"role": "user", "content": ""})
-            turn = turn if len(shaped) > 1 else turn | {"weight": 0}
         elif shaped and turn["role"] == last["role"] != "tool" and "tool_calls" not in last:
             turn = _joined(shaped.pop(), turn)
         shaped.append(turn)

@@ -16,6 +16,8 @@ from launcher.support.errors import Refusal
 MARK = "zqmarkqz"
 # Today's date in a prompt would make the tokens differ between nodes and restarts.
 FIXED_DATE = datetime(2025, 1, 1)
+_DATE_FILTERS = "".join(f"|replace('%{code}', '{FIXED_DATE:%{code}}')" for code in "YymdbBaAHMS")
+_FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format|replace('%-', '%')" + _DATE_FILTERS + " }}{% endmacro %}\n"
 _JINJA = Path(__file__).parent / "jinja"
 _USER, _ANSWER = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": ["key"]}
@@ -77,7 +79,7 @@ class ChatTemplate:
         plain = "{{- bos_token }}\n" * vocabulary.adds_bos + (_JINJA / "plain_chat.jinja").read_text()
         self.given = given or plain
         self.source = _one_source(self.given)
-        self._variables = vocabulary.special_tokens | {"strftime_now": FIXED_DATE.strftime}
+        self.shows_date = "strftime_now" in self.source
         by_length = sorted(vocabulary.added_tokens, key=len, reverse=True)
         self._added_token = re.compile("|".join(map(re.escape, by_length)) or "(?!)")
         self._takes_arguments_as_text = False
@@ -89,9 +91,6 @@ class ChatTemplate:
             self._takes_arguments_as_text = True
             self.has_tools = self._takes_arguments_as_text = self._shows_tools()
         self.has_reasoning_field = MARK in self._try([_USER, _ANSWER | {"content": "Yes", "reasoning_content": MARK}])
-        self.shows_date = self._try([_USER], prompt=True) != self._try(
-            [_USER], prompt=True, strftime_now=lambda _: MARK
-        )
         self.call_ending = self._call_ending() if self.has_tools else self.ending
         preludes = ["tools_as_text"] * (not self.has_tools) + ["system_in_user"] * (not self.has_system)
         # Renders as `source` does, and also what that has no place for.
@@ -104,7 +103,6 @@ class ChatTemplate:
         *,
         prompt: bool = False,
         extended: bool = False,
-        **variables: Any,
     ) -> str:
         """With `prompt`, the text that inference would give the model for its next turn."""
         try:
@@ -112,10 +110,10 @@ class ChatTemplate:
                 _renderer().apply_chat_template(
                     list(map(_with_arguments_as_text, turns)) if self._takes_arguments_as_text else turns,
                     tools=tools or None,
-                    chat_template=self.extended if extended else self.source,
+                    chat_template=_FIXED_CLOCK * self.shows_date + (self.extended if extended else self.source),
                     add_generation_prompt=prompt,
                     tokenize=False,
-                    **self._variables | variables,
+                    **self.vocabulary.special_tokens,
                 )
             )
         except ImportError:
@@ -151,6 +149,8 @@ class ChatTemplate:
         tokens = list(self._added_token.finditer(tail))
         if not tokens:
             return Ending(tail, tail.rstrip(), None)
+        if tail[tokens[-1].end() :].strip():  # The template always goes on to open another turn.
+            tokens = tokens[:1]
         # What follows only the last turn, as an EOS after Phi's <|end|>, ends the text and not the turn.
         tokens = [token for token in tokens if in_history.startswith(tail[: token.end()])] or tokens
         last = next((token for token in tokens if token[0] == eos), tokens[-1])

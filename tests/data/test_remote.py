@@ -1,0 +1,123 @@
+"""S3 against moto, and the hub against a stand-in on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from launcher.data import reach
+from launcher.data.reach import check_before_launch, fingerprint
+from launcher.support.s3 import s3_client, split_uri
+
+pytestmark = pytest.mark.slow
+COMMIT = "a" * 40
+
+
+def line(answer):
+    return json.dumps({"prompt": "Q", "completion": answer}).encode() + b"\n"
+
+
+def answers(found):
+    return [text.removesuffix("<|im_end|>") for text in found["trained"]]
+
+
+def put(uri, content):
+    bucket, key = split_uri(uri)
+    s3_client().put_object(Bucket=bucket, Key=key, Body=content)
+
+
+def test_an_object_a_prefix_and_a_glob_in_s3(report, refusal, bucket):
+    for key in ("data/a.jsonl", "data/b é.jsonl", "data/deep/c.jsonl", "data-old/d.jsonl", "data/_SUCCESS"):
+        put(f"{bucket}/{key}", line(key.rpartition("/")[2][0]))
+    assert answers(report(f"{bucket}/data/a.jsonl")) == ["a"]
+    assert answers(report(f"{bucket}/data")) == answers(report(f"{bucket}/data/**/*.jsonl")) == ["a", "b", "c"]
+    assert answers(report(f"{bucket}/data/*.jsonl")) == ["a", "b"]
+    put(f"{bucket}/data/a.jsonl", line("changed") + b"{broken")
+    assert f"{bucket}/data/a.jsonl, line 2: not valid JSON" in refusal(f"{bucket}/data")
+    assert "Nothing is at" in refusal(f"{bucket}/dat")
+    assert "does not exist" in refusal("s3://no-such-bucket/a.jsonl")
+
+
+def test_a_copy_in_s3_has_the_same_fingerprint(configure, bucket, chats_file, monkeypatch):
+    put(f"{bucket}/staged/0.jsonl", chats_file.read_bytes())
+    config = configure(f"{bucket}/staged/")
+    assert fingerprint(config) == fingerprint(configure(chats_file))
+    assert check_before_launch(config).examples == 28
+    assert fingerprint(config.model_copy(update={"dry_run": True})) is None
+    monkeypatch.setattr(reach, "_MOST_DOWNLOADED_BYTES", 100)
+    elsewhere = config.model_copy(update={"cluster": config.cluster.model_copy(update={"type": "slurm"})})
+    assert fingerprint(config) and fingerprint(elsewhere) is None and check_before_launch(elsewhere) is None
+
+
+def test_s3_that_does_not_answer_is_out_of_reach(configure, refusal):
+    assert check_before_launch(configure("s3://bucket/a.jsonl")) is None
+    assert "Cannot read s3://bucket/a.jsonl" in refusal("s3://bucket/a.jsonl")
+
+
+REPOSITORIES = {
+    "owner/plain": [
+        "README.md",
+        "data/train-00000-of-00002.jsonl",
+        "data/train-00001-of-00002.jsonl",
+        "data/test.jsonl",
+    ],
+    "owner/subsets": ["main/train.jsonl", "other/train.jsonl"],
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0].removeprefix("/api").removeprefix("/datasets/")
+        repository, is_file, name = path.partition("/resolve/main/")
+        if repository not in REPOSITORIES:
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            body = b""
+        else:
+            siblings = [{"rfilename": name, "size": len(line(name))} for name in REPOSITORIES[repository]]
+            body = (
+                line(name) if is_file else json.dumps({"id": repository, "sha": COMMIT, "siblings": siblings}).encode()
+            )
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    from huggingface_hub import constants
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    yield constants
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_hub_data_set_gives_its_split_and_serves_offline_afterwards(report, refusal, hub, monkeypatch):
+    found = report("owner/plain", "hf://datasets/owner/plain")
+    assert answers(found) == REPOSITORIES["owner/plain"][1:3] and found["validation"]["examples"] == 1
+    assert answers(report("hf://datasets/owner/plain/data/test.jsonl")) == ["data/test.jsonl"]
+    assert "one of: hf://datasets/owner/subsets/main/train.jsonl, " in refusal("owner/subsets")
+    assert answers(report("hf://datasets/owner/subsets/other")) == ["other/train.jsonl"]
+    assert "has no val split" in refusal("owner/plain", "owner/subsets")
+    assert "the hub has none of that name" in refusal("owner/missing")
+    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
+    assert answers(report("owner/plain")) == answers(found)
