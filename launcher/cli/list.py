@@ -14,7 +14,7 @@ def _matches(words: Sequence[str], *texts: str) -> bool:
     text = " ".join(texts).lower()
     for word in words:
         pieces = re.findall(r"[^\W\d_]+|\d+", word.lower())
-        start = r"(?<![\d.])" if word[:1].isdigit() else r"(?<![a-z])"
+        start = r"(?<![\d.])(?<!\dx)" if word[:1].isdigit() else r"(?<![a-z])"
         if not re.search(start + r"[-_./ ]?".join(pieces), text):
             return False
     return True

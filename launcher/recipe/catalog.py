@@ -53,6 +53,7 @@ def choices(group: str, folders: Sequence[Path]) -> dict[str, Path]:
 
 
 def unknown_choice(group: str, name: str, known: Iterable[str]) -> str:
+    name = name.partition(":")[0]  # In YAML, `token:abc` with no space is one text, which holds the value.
     # Only a name's last part is compared, since nearly all recipes share their folders.
     by_ending = {other.rpartition("/")[2].lower(): other for other in known}
     ending = name[:200].rpartition("/")[2].lower()

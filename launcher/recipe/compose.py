@@ -3,13 +3,14 @@
 import copy
 import logging
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 
 from launcher.recipe import interpolation
 from launcher.recipe.catalog import CHOICE_KEYS, GROUPS, config_folders
 from launcher.recipe.draft import Draft
 from launcher.recipe.groups import default_picks
-from launcher.recipe.keys import delete_key, get_key, merged, set_key
+from launcher.recipe.keys import delete_key, flatten, get_key, merged, set_key, types_at
 from launcher.recipe.layers import Layer, take_kinds
 from launcher.recipe.overrides import Override
 from launcher.recipe.schema import Config
@@ -25,17 +26,23 @@ logger = logging.getLogger(__name__)
 _KIND_KEYS = ("cluster_type", *(key for group, key in CHOICE_KEYS.items() if group != "model"))
 
 
+def _in_our_keys(override: Override, draft: Draft) -> list[Override]:
+    if override.is_known:
+        return [override]
+    from launcher.recipe import aws  # Its tables load only for those who use them.
+
+    try:
+        return aws.translate(override, draft)
+    except Refusal as refusal:
+        draft.problems += refusal.problems
+        return []
+
+
 def _parsed(arguments: Sequence[str], draft: Draft) -> list[Override]:
     overrides = []
     for argument in arguments:
         try:
-            override = Override.parse(argument)
-            if override.is_known:
-                overrides.append(override)
-            else:
-                from launcher.recipe import aws  # Its tables load only for those who use them.
-
-                overrides += aws.translate(override, draft)
+            overrides += _in_our_keys(Override.parse(argument), draft)
         except Refusal as refusal:
             draft.problems += refusal.problems
     return [override for override in overrides if not override.keeps_default]
@@ -79,6 +86,17 @@ def _layers(overrides: Sequence[Override], folders: Folders, draft: Draft) -> li
         return [*site, command_line]
 
 
+def _respelt_cluster_keys(draft: Draft) -> list[Override]:
+    """A cluster file that was copied from AWS's launcher has a few keys that we spell another way or lack."""
+    cluster = draft.tree.get("cluster")
+    settings = flatten(cluster, "cluster.") if isinstance(cluster, dict) else {}
+    foreign = [Override(key, value) for key, value in settings.items() if not types_at(key)]
+    for override in foreign:
+        unknown_from = next(key for key in accumulate(override.key.split("."), "{}.{}".format) if not types_at(key))
+        delete_key(draft.tree, unknown_from)
+    return [ours for override in foreign for ours in _in_our_keys(override, draft)]
+
+
 def _apply(override: Override, draft: Draft) -> None:
     try:
         if override.deletes:
@@ -89,6 +107,7 @@ def _apply(override: Override, draft: Draft) -> None:
         set_key(draft.tree, override.key, merged(earlier, value) if both_maps else value)
     except ValueError as error:
         draft.problems.append(str(error) if isinstance(error, Refusal) else f"{override.key}: {error}.")
+        draft.doubtful.append(override.key.rstrip("0123456789").removesuffix("."))
 
 
 def draft_config(arguments: Sequence[str], config_dir: str | Path | None = None) -> Draft:
@@ -99,7 +118,7 @@ def draft_config(arguments: Sequence[str], config_dir: str | Path | None = None)
         draft.tree = stacked(_layers(overrides, folders, draft), folders, draft)
     except Refusal as refusal:
         raise Refusal(*draft.problems, *refusal.problems) from None
-    for override in overrides:
+    for override in [*_respelt_cluster_keys(draft), *overrides]:
         if not _chooses(override):
             _apply(override, draft)
     draft.tree = with_suited_defaults(draft.tree)

@@ -46,11 +46,12 @@ def _refusal(error: Exception, folders: Sequence[Path]) -> Refusal:
     if isinstance(error, MissingConfigException):
         group, _, name = str(error.missing_cfg_file).lstrip("/").rpartition("/")
         return Refusal(unknown_choice(group or "defaults", name, choices(group, folders) if group else ()))
-    if isinstance(error, OmegaConfBaseException):  # Its message may quote the value, which may be a secret.
-        return Refusal(f"{error.full_key}: a group file's value is not valid. Write a plain ${{ as \\${{.")
+    cause = error.__cause__ or error.__context__ or error
+    if isinstance(cause, OmegaConfBaseException):  # Its message may quote the value, which may be a secret.
+        return Refusal(f"{cause.full_key}: a group file's value is not valid. Write a plain ${{ as \\${{.")
     if isinstance(error, RecursionError):
         return Refusal("Two group files name each other under `defaults`. Remove one of the entries.")
-    return Refusal(f"Cannot compose the config: {' '.join(str(error).split())}")
+    return Refusal(f"Cannot compose the config: {' '.join((str(error) or str(cause)).split())}")
 
 
 @lru_cache(maxsize=1024)

@@ -23,16 +23,18 @@ _REQUIRED = "???"
 
 
 def as_literal(value: Any) -> Any:
-    """Escape `${`, so that OmegaConf hands the text back as it is."""
+    """Escape `${` and `???`, so that OmegaConf hands the text back as it is."""
     if isinstance(value, dict):
         return {key: as_literal(item) for key, item in value.items()}
     if isinstance(value, list):
         return [as_literal(item) for item in value]
+    if isinstance(value, str) and value.lstrip("\\") == _REQUIRED:
+        return f"\\{value}"
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def from_literal(text: str) -> str:
-    return _ESCAPED.sub(r"\1${", text)
+    return text.removeprefix("\\") if text.lstrip("\\") == _REQUIRED else _ESCAPED.sub(r"\1${", text)
 
 
 def interpolates(value: Any) -> bool:

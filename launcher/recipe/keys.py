@@ -88,12 +88,13 @@ def _holds_section(key: str) -> bool:
 def tidied(tree: Mapping[str, Any], place: str = "") -> dict[str, Any]:
     """A file's keys with `a.b: 1` nested, and without those left blank, which keep their default."""
     if not _holds_section(place):
-        return dict(tree)
+        return {name: value for name, value in tree.items() if value is not None or not types_at(place)}
     tidy: dict[str, Any] = {}
     for name, value in tree.items():
         first, dot, rest = str(name).partition(".")
         key, value = f"{place}.{first}".lstrip("."), {rest: value} if dot else value
         types = types_at(key)
+        value = [item for item in value if item is not None] if isinstance(value, list) else value
         if not (types and (value == "" or (value is None and NoneType not in types))):
             tidy = merged(tidy, {first: tidied(value, key) if isinstance(value, Mapping) else value})
     return tidy

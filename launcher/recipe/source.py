@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from launcher.recipe.catalog import SECTIONS, files_named
 from launcher.recipe.keys import merged, tidied
 from launcher.recipe.yaml_files import read_yaml
+from launcher.support.errors import Refusal
 from launcher.support.files import read_text
 
 _PACKAGE_LINE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
@@ -21,8 +22,11 @@ _PACKAGE_LINE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
 def _placed(path: Path, group: str, name: str) -> dict[str, Any]:
     """A group file's keys at their place in the whole config."""
     content = read_yaml(path)
+    entries = content.pop("defaults", None) or []
+    if not isinstance(entries, list):
+        raise Refusal(f"{path}: `defaults` should be a list, such as [slurm].")
     # `defaults: [slurm]` in a user's slurm.yaml means ours, which lies under it already.
-    defaults = [entry for entry in content.pop("defaults", None) or () if entry != name]
+    defaults = [entry for entry in entries if entry != name]
     stated = _PACKAGE_LINE.search(read_text(path))
     package = stated[1] if stated else SECTIONS.get(group, group if name else "")
     for part in reversed(package.split(".")):

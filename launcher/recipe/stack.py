@@ -35,6 +35,8 @@ def _recipe_file(name: str, folders: Folders, beside: Path | None) -> Path | Non
 
 def _recipe_layer(name: str, path: Path | None, folders: Folders, draft: Draft) -> Layer:
     content = read_yaml(path) if path else {}
+    if path and not content:
+        raise Refusal(f"recipes: {path} holds no settings. docs/recipes.md shows what a recipe looks like.")
     if path and "training_config" not in content:
         layer = file_layer(content, path)
         layer.suggests = path.is_relative_to(COLLECTION)

@@ -84,6 +84,9 @@ def _describe(key: str, errors: list[ErrorDetails], tree: dict[str, Any]) -> Ite
             yield from map(unknown_key, leaves or [key])
     elif first["type"] in ("model_type", "model_attributes_type", "dict_type"):  # Not echoed: it may be a secret.
         yield f"{key}: should hold keys of its own, as in {key}.KEY=VALUE. In YAML, a space follows each colon."
+    elif first["type"].startswith("union_tag") and key in _CHOSEN_BY:
+        kinds = [str(kind) for member in types_at(f"{key}.{_CHOSEN_BY[key]}") for kind in get_args(member)]
+        yield f"{key}.{_CHOSEN_BY[key]}: should be one of {', '.join(kinds)}. Set it in the group's file."
     elif first["type"] == "missing":
         yield f"{key}: required. Add {key}=VALUE."
     elif own := [error for error in errors if error["type"] == "value_error"]:

@@ -14,6 +14,8 @@ from launcher.support.files import read_text
 _MOST_BYTES = 2**18
 _MOST_VALUES = 20_000  # Aliases can make a tiny file expand without end.
 _MOST_DEPTH = 32
+# A line's indentation and key, where text copied from a web page has no-break spaces.
+_SPACING = re.compile(r"^[ \xa0-]*(?:[\w./]+:\xa0+)?", re.MULTILINE)
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
@@ -72,7 +74,7 @@ def _unaliased(content: Any, source: object) -> Any:
 def read_yaml(path: Path) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > _MOST_BYTES:
         raise Refusal(f"{path} is over 256 KiB, too large for a recipe. Data goes in recipes.data.train.")
-    content = parse_yaml(read_text(path), path)
+    content = parse_yaml(_SPACING.sub(lambda found: found[0].replace("\xa0", " "), read_text(path)), path)
     if not isinstance(content, dict | None):
         raise Refusal(f"{path} must hold keys and values, such as `recipes:` with sections under it.")
     return content or {}

@@ -28,6 +28,22 @@ keys:
     hydra.*|hydra/*: {unused: Hydra writes no logs or folders here}
     entry_module|git.use_default|git.entry_module|git.entry_script|git.update_adapter: {unused: own_code}
     git.repo_url_or_path|git.branch|git.commit|git.token: {only: [], instead: run your own code with technique=script}
+  cluster:
+    ray_submission_mode|cpu_instance_type: {unused: own_code}
+    sm_jobs_config.pysdk_launch_executor: {unused: own_code}
+    sm_jobs_config.recipe_overrides|sm_jobs_config.recipe_overrides.*: {only: [], instead: set the keys under recipes}
+  cluster.sm_jobs_config.additional_estimator_kwargs:
+    enable_remote_debug: {only: [false]}
+    role: cluster.sm_jobs_config.role
+    max_run: cluster.sm_jobs_config.max_run
+    volume_size: cluster.sm_jobs_config.volume_size
+    subnets: cluster.sm_jobs_config.subnets
+    security_group_ids: cluster.sm_jobs_config.security_group_ids
+    keep_alive_period_in_seconds: cluster.sm_jobs_config.keep_alive_period_in_seconds
+    use_spot_instances: cluster.sm_jobs_config.use_spot_instances
+    max_wait: cluster.sm_jobs_config.max_wait
+    checkpoint_s3_uri: cluster.sm_jobs_config.checkpoint_s3_uri
+    tags: cluster.sm_jobs_config.tags
   training_cfg:
     entry_script: {convert: own_script}
     run.name: recipes.run.name_prefix

@@ -72,7 +72,7 @@ def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
 def file_layer(content: dict[str, Any], path: Path, folders: Sequence[Path], draft: Draft) -> Layer:
     """A file in the layout of its LLMFT recipes."""
     if "defaults" in content:
-        raise Refusal(f"{path} is built from AWS's own config folder. Use the whole recipe, without `defaults`.")
+        raise Refusal(f"{path}: a recipe in AWS's layout has to be whole. Use the resolved one, without `defaults`.")
     settings = {"cluster": "slurm", CHOICE_KEYS["model"]: "???", "technique": "sft", "tuning": "lora"}
     for key, value in _leaves(content, "recipes"):
         settings["run.name" if key == "recipes.run.name" else key] = value

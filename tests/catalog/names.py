@@ -1,0 +1,10 @@
+"""Everything that `recipes=` can name. A technique's names join in as soon as its group file exists."""
+
+from launcher.recipe import aws
+from launcher.recipe.catalog import choices
+from launcher.support.shipped import COLLECTION
+
+TECHNIQUES = choices("technique", [COLLECTION])
+FILES = choices("recipes", [COLLECTION])
+AWS_NAMES = [name for name, recipe in aws.names().items() if recipe.technique in TECHNIQUES]
+AWS_NAMES_TO_COME = [name for name in aws.names() if name not in AWS_NAMES]

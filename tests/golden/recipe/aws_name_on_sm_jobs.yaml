@@ -1,0 +1,123 @@
+recipes:
+  run:
+    name: null
+    name_prefix: null
+    seed: 42
+    fresh_at: null
+  model:
+    name_or_path: deepseek-ai/DeepSeek-R1-Distill-Llama-8B
+    hf_access_token: '***'
+    dtype: auto
+    chat_template: null
+    trust_remote_code: false
+  tuning:
+    method: lora
+    rank: 16
+    alpha: 32.0
+    dropout: 0.05
+    target_modules:
+    - all-linear
+  technique:
+    name: sft
+  data:
+    train: s3://bucket/train
+    val: null
+    val_fraction: 0.1
+    max_length: 4096
+    overlong: truncate
+    max_lost: 0.5
+    limit: null
+    system_prompt: null
+    columns:
+      prompt: null
+      completion: null
+      chosen: null
+      rejected: null
+      text: null
+      messages: null
+  training:
+    global_batch_size: 8
+    learning_rate: 0.0001
+    epochs: 5.0
+    max_steps: null
+    shuffle: true
+    schedule: cosine
+    warmup_ratio: 0.1
+    warmup_steps: null
+    min_learning_rate_ratio: 0.1
+    optimizer: adamw
+    adam_beta1: 0.9
+    adam_beta2: 0.95
+    adam_epsilon: 1.0e-08
+    weight_decay: 0.0
+    max_grad_norm: 1.0
+    router_aux_loss: false
+    micro_batch_tokens: auto
+    activation_checkpointing: auto
+    cpu_offload: auto
+    val_steps: null
+    max_skipped_steps: 3
+  trainer:
+    num_nodes: 1
+    devices: auto
+    strategy: auto
+    shard_size: auto
+    timeout_minutes: 30.0
+  exp_manager:
+    exp_dir: null
+    checkpoint_dir: null
+    save_steps: 0
+    save_minutes: 10.0
+    keep_checkpoints: 3
+    merge: true
+    show_sample: false
+  elastic_policy:
+    is_elastic: false
+    min_nodes: 1
+    max_nodes: null
+    max_restarts: 20
+cluster:
+  pip_packages: []
+  nccl_socket_ifname: ^lo,docker,veth
+  type: sm_jobs
+  sm_jobs_config:
+    role: null
+    region: null
+    output_path: null
+    inputs:
+      s3: {}
+      file_system:
+        id: null
+        type: FSxLustre
+        directory_path: null
+        access_mode: rw
+    tensorboard_config:
+      output_path: null
+      container_logs_path: /opt/ml/output/tensorboard
+    wait: true
+    max_run: 432000
+    volume_size: 200
+    subnets: []
+    security_group_ids: []
+    tags: {}
+    keep_alive_period_in_seconds: 0
+    use_spot_instances: false
+    max_wait: null
+    checkpoint_s3_uri: null
+instance_type: p5.48xlarge
+hardware:
+  gpu: null
+  gpu_count: null
+  gpu_memory_mib: null
+  bf16_tflops: null
+  vcpus: null
+  host_ram_gib: null
+  efa_interfaces: null
+  usd_per_hour: null
+container: null
+base_results_dir: /results
+env_vars: {}
+dry_run: false
+launch_json: false
+force: false
+fresh: false

@@ -1,0 +1,120 @@
+recipes:
+  run:
+    name: null
+    name_prefix: null
+    seed: 0
+    fresh_at: null
+  model:
+    name_or_path: meta-llama/Llama-3.3-70B-Instruct
+    hf_access_token: null
+    dtype: auto
+    chat_template: null
+    trust_remote_code: false
+  tuning:
+    method: qlora
+    rank: 16
+    alpha: 32.0
+    dropout: 0.0
+    target_modules:
+    - all-linear
+  technique:
+    name: sft
+  data:
+    train: /fsx/a
+    val: null
+    val_fraction: 0.0
+    max_length: 4096
+    overlong: truncate
+    max_lost: 0.5
+    limit: null
+    system_prompt: null
+    columns:
+      prompt: null
+      completion: null
+      chosen: null
+      rejected: null
+      text: null
+      messages: null
+  training:
+    global_batch_size: 32
+    learning_rate: 0.0001
+    epochs: 1.0
+    max_steps: null
+    shuffle: true
+    schedule: cosine
+    warmup_ratio: 0.03
+    warmup_steps: null
+    min_learning_rate_ratio: 0.1
+    optimizer: adamw
+    adam_beta1: 0.9
+    adam_beta2: 0.999
+    adam_epsilon: 1.0e-08
+    weight_decay: 0.0
+    max_grad_norm: 1.0
+    router_aux_loss: false
+    micro_batch_tokens: auto
+    activation_checkpointing: auto
+    cpu_offload: auto
+    val_steps: null
+    max_skipped_steps: 3
+  trainer:
+    num_nodes: 1
+    devices: auto
+    strategy: fsdp
+    shard_size: auto
+    timeout_minutes: 30.0
+  exp_manager:
+    exp_dir: null
+    checkpoint_dir: null
+    save_steps: 0
+    save_minutes: 10.0
+    keep_checkpoints: 2
+    merge: false
+    show_sample: false
+  elastic_policy:
+    is_elastic: false
+    min_nodes: 1
+    max_nodes: null
+    max_restarts: 20
+cluster:
+  pip_packages: []
+  nccl_socket_ifname: ^lo,docker,veth
+  type: slurm
+  partition: null
+  account: null
+  qos: null
+  time_limit: null
+  exclusive: true
+  mem: null
+  cpus_per_task: null
+  gpus_per_node: auto
+  job_name_prefix: hyperlaunch-
+  slurm_create_submission_file_only: false
+  stderr_to_stdout: true
+  sbatch_args: []
+  srun_args: []
+  signal_delay_s: 300
+  max_requeues: 20
+  venv: null
+  container_runtime: auto
+  container_mounts: []
+  slurm_docker_cfg:
+    docker_args: []
+    post_launch_commands: []
+instance_type: g6e.12xlarge
+hardware:
+  gpu: null
+  gpu_count: null
+  gpu_memory_mib: null
+  bf16_tflops: null
+  vcpus: null
+  host_ram_gib: null
+  efa_interfaces: null
+  usd_per_hour: null
+container: null
+base_results_dir: /results
+env_vars: {}
+dry_run: false
+launch_json: false
+force: false
+fresh: false
