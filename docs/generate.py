@@ -138,16 +138,16 @@ def _default(key: str, field: FieldInfo) -> str:
 
 def _sections(section: Any, place: str, heading: str) -> Iterator[str]:
     """A table of a section's own keys, then those of the sections within it."""
-    rows, within = [], []
+    rows, within, descriptions = [], [], section.descriptions()
     for name, field in section.model_fields.items():
         key, members = f"{place}.{name}".lstrip("."), alternatives(field.annotation)
         lists = [member for member in members if get_origin(member) is list]
         within += [(item, f"{key}.N") for each in lists for item in alternatives(get_args(each)[0]) if is_section(item)]
         within += [(member, key) for member in members if is_section(member)]
         if not any(map(is_section, members)):
-            assert field.description, f"{key} has no docstring"
+            assert name in descriptions, f"{key} has no docstring"
             mark = " †" if decides_result(key) else ""
-            rows.append([f"`{key}`{mark}", _values(field), _default(key, field), " ".join(field.description.split())])
+            rows.append([f"`{key}`{mark}", _values(field), _default(key, field), " ".join(descriptions[name].split())])
     if rows:
         yield f"## {heading}\n\n{table(['Key', 'Values', 'Default', 'Meaning'], rows)}"
     for member, key in within:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from launcher.recipe.schema import Config
 from tests.support.helpers import assert_golden
 
 CASES = {
@@ -40,3 +41,9 @@ def test_a_missing_or_different_golden_file_fails(monkeypatch):
         assert_golden("recipe/absent.yaml", "")
     with pytest.raises(AssertionError):
         assert_golden("recipe/demo.yaml", "recipes:\n")
+
+
+def test_the_json_schema_carries_each_fields_docstring():
+    definitions = Config.model_json_schema()["$defs"]
+    assert definitions["Tuning"]["properties"]["rank"]["description"] == "Rank of the adapters."
+    assert "description" in definitions["Slurm"]["properties"]["pip_packages"], "an inherited field"

@@ -1,10 +1,14 @@
 """What the schema's sections share."""
 
+import ast
+import inspect
 import os
+import textwrap
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
+from pydantic import AfterValidator, BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationInfo
 
 Auto = Literal["auto"]
 
@@ -22,7 +26,6 @@ class Section(BaseModel):
         frozen=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
         hide_input_in_errors=True,
         defer_build=True,
     )
@@ -30,6 +33,25 @@ class Section(BaseModel):
     def unused_keys(self) -> dict[str, str]:
         """Keys of this section that the other settings leave without effect, each with the reason."""
         return {}
+
+    @classmethod
+    def descriptions(cls) -> dict[str, str]:
+        """The docstring under each field. Read on demand: pydantic would parse every class's source at each start."""
+        found = {}
+        for section in reversed([base for base in cls.__mro__ if issubclass(base, Section)]):
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(section))).body
+            for pair in pairwise(ast.iter_child_nodes(definition)):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(name)), ast.Expr(value=ast.Constant(str(text))):
+                        found[name] = inspect.cleandoc(text)
+        return found
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler.resolve_ref_schema(handler(core_schema))
+        for name, text in cls.descriptions().items():
+            schema["properties"][name]["description"] = text
+        return schema
 
 
 def must_exist(info: ValidationInfo) -> bool:
