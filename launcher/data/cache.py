@@ -1,17 +1,21 @@
 """The cache folder. Entries are named by what they hold, and are built once however many processes ask."""
 
+import fcntl
 import hashlib
 import json
 import os
 import shutil
+import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from launcher.support.errors import Refusal
-from launcher.support.files import atomic_folder, write_atomically
+from launcher.support.files import write_atomically
 
 _QUICK_TO_HASH_BYTES = 4 * 2**20
+_ABANDONED_AFTER_SECONDS = 2 * 24 * 3600  # What a killed build left behind.
 
 
 def cache_dir() -> Path:
@@ -49,20 +53,39 @@ def entry(kind: str, key: str) -> Path:
     return cache_dir() / kind / key
 
 
+def _build(folder: Path, build: Callable[[Path], object]) -> None:
+    """Safe even where a lock holds within one node only: the first to finish wins, and its entry is never replaced."""
+    for other in folder.parent.glob(".*.partial"):
+        with suppress(OSError):
+            if time.time() - other.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(other)
+    scratch = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    scratch.mkdir()
+    try:
+        build(scratch)
+        for path in scratch.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        try:
+            scratch.rename(folder)
+        except OSError:
+            if not folder.is_dir():
+                raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def built(folder: Path, build: Callable[[Path], object]) -> Path:
     """The entry, which `build` fills unless it is there. Whoever comes second waits for the first."""
     if folder.is_dir():
         return folder
-    from filelock import FileLock
-
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
+        with folder.with_suffix(".lock").open("a") as lock:
+            with suppress(OSError):  # Such as Lustre without its flock option. Then the work may be done twice.
+                fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.is_dir():
-                for left_by_a_kill in folder.parent.glob(f".{folder.name}.*.partial"):
-                    shutil.rmtree(left_by_a_kill, ignore_errors=True)
-                with atomic_folder(folder) as scratch:
-                    build(scratch)
+                _build(folder, build)
     except OSError as error:
         raise Refusal(
             f"Cannot write to the cache in {cache_dir()}: {error.strerror or error}. "

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from launcher.data.sources import DataFile
@@ -73,4 +73,4 @@ class Findings:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Findings":
         notes = {message: (count, Origin(*origin)) for message, (count, origin) in saved["notes"].items()}
-        return cls(**saved | {"forms": Counter(saved["forms"]), "notes": notes})
+        return replace(cls(**saved), forms=Counter(saved["forms"]), notes=notes)

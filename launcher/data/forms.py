@@ -19,13 +19,13 @@ _USUAL_PAIRS = {
 _PREFERENCES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 _TEXTS = ("text", "content", "document")
 _LABELS = ("label_text", "category", "label", "intent", "class", "sentiment")
-_BESIDE = {"system": ("system", "system_prompt"), "tools": ("tools", "functions"), "history": ("history",)}
+_BESIDE = (("system", "system_prompt"), ("tools", "functions"), ("history",))
 # Nobody expects these to be trained on, so they neither make a form unclear nor earn a warning.
 _METADATA = frozenset(
     "id idx index uuid url source meta metadata title date timestamp language lang license parallel_tool_calls".split()  # noqa: SIM905
 )
 KNOWN_COLUMNS = frozenset(
-    [*_MESSAGES, *_PROMPTS, *_COMPLETIONS, *_TEXTS, *_LABELS, *sum(_PREFERENCES, ()), *sum(_BESIDE.values(), ())]
+    [*_MESSAGES, *_PROMPTS, *_COMPLETIONS, *_TEXTS, *_LABELS, *sum(_PREFERENCES, ()), *sum(_BESIDE, ())]
 )
 
 
@@ -118,7 +118,8 @@ def detect_form(columns: Collection[str], mapped: dict[str, str], *, raw_text: b
     if raw_text or "text" in mapped:
         return Form("text", text=text) if text else None
     if form := _preference(free, mapped) or _conversation(free, mapped) or _pair(free, mapped):
-        return replace(form, **{part: _first(names, free) for part, names in _BESIDE.items()})
+        system, tools, history = (_first(names, free) for names in _BESIDE)
+        return replace(form, system=system, tools=tools, history=history)
     # Text beside a column of unknown meaning may be a prompt beside its answer.
     return Form("text", text=text) if text and not mapped and not Form("text", text=text).unused(columns) else None
 

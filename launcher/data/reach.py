@@ -18,6 +18,8 @@ _MOST_DOWNLOADED_BYTES = 256 * 2**20
 
 def _fetched(config: Config) -> list[Listing]:
     """The files of train and of val, on this machine."""
+    if config.dry_run and not config.recipes.data.train:  # So that a shipped recipe can be previewed as it is.
+        raise OutOfReach("None is given, and a launch will need recipes.data.train.")
     splits = {name: sources_of(config, name) for name in ("train", "val")}
     remote = [source for sources in splits.values() for source in sources if is_remote(source)]
     if remote and config.dry_run:
@@ -54,7 +56,7 @@ def check_before_launch(config: Config, *, launching: bool = False) -> "DataProf
     except OutOfReach as why:
         if starts_here:
             raise
-        logger.info("The data is out of reach. %s", why)
+        logger.info("The data was not checked. %s", why)
         return None
     from launcher.data.checking import check
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import chain
 from math import inf
 from typing import Any, Literal
@@ -16,7 +17,7 @@ from launcher.data.sources import DataFile
 from launcher.data.turns import text_of, with_plain_names
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.data import Columns
-from launcher.support.errors import Refusal, did_you_mean
+from launcher.support.errors import Refusal
 
 _PIECE_CHARACTERS = 2**16
 # Tokenizers end a token before a space between two words, so a cut there changes no token.
@@ -111,8 +112,8 @@ class _FileForms:
         if self._first and (form is None or (form.text and not self._first.text)):
             for name in self._first.required:
                 if name not in fields:
-                    hint = did_you_mean(name, fields, limit=1).replace("Did you mean", "There is").rstrip("?")
-                    raise BadRecord.in_field(name, f"missing, though earlier records have it{'.' * bool(hint)}{hint}")
+                    hint = "".join(f". There is {close}" for close in get_close_matches(name, fields, n=1))
+                    raise BadRecord.in_field(name, f"missing, though earlier records have it{hint}")
             return self._first, []
         return form, notes
 

@@ -95,7 +95,7 @@ def _hub_sizes(source: str, where: dict[str, Any]) -> dict[str, int]:
 
     last_listing = entry("hub-listings", key_of(where["repo_id"], where["revision"]))
     try:
-        files = HfApi().repo_info(**where, files_metadata=True).siblings or []
+        files = HfApi().dataset_info(**where, files_metadata=True).siblings or []
     except Exception as error:  # The client's errors share no base class with those of its HTTP library.
         if saved := read_json(last_listing):
             return dict(saved["sizes"])
@@ -110,7 +110,7 @@ def _hub_download(name: str, filename: str, where: dict[str, Any]) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(filename=filename, **where))
+        return Path(hf_hub_download(filename=filename, repo_type="dataset", **where))
     except Exception as error:
         raise OutOfReach(f"Cannot download {name}: {hub_problem(error)}.") from error
 
@@ -144,7 +144,7 @@ def list_hub(source: str, split: str, config: Config) -> Listing:
     if not parsed:
         raise Refusal(f"{source} names no data set. Write {HUB}OWNER/NAME.")
     repository, revision, wanted = parsed.groups()
-    where = {"repo_id": repository, "repo_type": "dataset", "revision": revision, "token": hub_token(config)}
+    where = {"repo_id": repository, "revision": revision, "token": hub_token(config)}
     root = f"{HUB}{repository}{f'@{revision}' if revision else ''}/"
     files = {
         key: DataFile(root + key, size, partial(_hub_download, root + key, key, where))

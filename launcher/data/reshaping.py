@@ -36,7 +36,8 @@ def with_reasoning_placed(turn: Turn, *, in_field: bool) -> Turn:
 
 def with_calls_linked(turns: list[Turn], *, renumber: bool = False) -> list[Turn]:
     """Every call with an id, and every result with its call's id and name. Mistral wants nine letters or digits."""
-    linked, unanswered, count = [], [], 0
+    linked, count = [], 0
+    unanswered: list[tuple[str | None, dict[str, Any]]] = []  # Each call, with the id that the data gave it.
     for turn in turns:
         if "tool_calls" in turn:
             unanswered = []

@@ -122,15 +122,21 @@ def sources_of(config: Config, split: str) -> list[str]:
     return [given] if isinstance(given, str) else given
 
 
+def _list_source(source: str, split: str, config: Config) -> Listing:
+    if not is_remote(source):
+        return _list_local(source)
+    from launcher.data import remote
+
+    return remote.list_s3(source) if is_s3(source) else remote.list_hub(source, split, config)
+
+
 def list_files(config: Config, split: str) -> Listing:
     listing = Listing()
     for source in sources_of(config, split):
-        if is_remote(source):
-            from launcher.data import remote
-
-            part = remote.list_s3(source) if is_s3(source) else remote.list_hub(source, split, config)
-        else:
-            part = _list_local(source)
+        try:
+            part = _list_source(source, split, config)
+        except Refusal as refusal:
+            raise type(refusal)(f"recipes.data.{split}: {refusal}") from refusal
         listing.files += part.files
         listing.skipped += part.skipped
     return listing

@@ -59,7 +59,7 @@ def _require_enough(split: Split, config: Config) -> Split:
     lost = findings.lost / max(1, findings.judged)
     if len(split.examples) and lost <= data.max_lost:
         return split
-    reasons = [f"  {line}" for line in split.warnings if line.startswith(("Dropped", "Truncated"))]
+    reasons = [f"  {line}" for line in split.warnings if line.startswith(("Dropped", "Truncated", "Columns"))]
     is_length = any("max_length" in reason for reason in reasons)
     fix = "Mend the records"
     if is_length:

@@ -44,12 +44,11 @@ class Ending:
 
 @cache
 def _renderer() -> Any:
-    """A tokenizer with no vocabulary: rendering needs none, and a real one takes long to copy."""
+    """What `apply_chat_template` renders with. It needs no transformers tokenizer, which is slow to load."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that torch is not installed.
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
+    from transformers.utils.chat_template_utils import render_jinja_template
 
-    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
+    return render_jinja_template
 
 
 def _with_arguments_as_text(turn: Turn) -> Turn:
@@ -80,6 +79,7 @@ class ChatTemplate:
         self.given = given or plain
         self.source = _one_source(self.given)
         self.shows_date = "strftime_now" in self.source
+        self._variables = {name: token for name, token in vocabulary.special_tokens.items() if name in self.source}
         by_length = sorted(vocabulary.added_tokens, key=len, reverse=True)
         self._added_token = re.compile("|".join(map(re.escape, by_length)) or "(?!)")
         self._takes_arguments_as_text = False
@@ -105,17 +105,14 @@ class ChatTemplate:
         extended: bool = False,
     ) -> str:
         """With `prompt`, the text that inference would give the model for its next turn."""
+        if self._takes_arguments_as_text:
+            turns = list(map(_with_arguments_as_text, turns))
+        source = _FIXED_CLOCK * self.shows_date + (self.extended if extended else self.source)
         try:
-            return str(
-                _renderer().apply_chat_template(
-                    list(map(_with_arguments_as_text, turns)) if self._takes_arguments_as_text else turns,
-                    tools=tools or None,
-                    chat_template=_FIXED_CLOCK * self.shows_date + (self.extended if extended else self.source),
-                    add_generation_prompt=prompt,
-                    tokenize=False,
-                    **self.vocabulary.special_tokens,
-                )
+            texts, _ = _renderer()(
+                [turns], tools=tools or None, chat_template=source, add_generation_prompt=prompt, **self._variables
             )
+            return str(texts[0])
         except ImportError:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
@@ -149,7 +146,7 @@ class ChatTemplate:
         tokens = list(self._added_token.finditer(tail))
         if not tokens:
             return Ending(tail, tail.rstrip(), None)
-        if tail[tokens[-1].end() :].strip():  # The template always goes on to open another turn.
+        if self._added_token.sub("", tail[tokens[0].end() :]).strip():  # It always goes on to open another turn.
             tokens = tokens[:1]
         # What follows only the last turn, as an EOS after Phi's <|end|>, ends the text and not the turn.
         tokens = [token for token in tokens if in_history.startswith(tail[: token.end()])] or tokens

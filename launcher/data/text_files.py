@@ -49,7 +49,8 @@ class TextFile:
 
 def plain_lines(file: TextFile) -> Iterator[str]:
     """Each line that has text, with the blank lines before it. A very long line comes in parts."""
-    blank, number, has_begun = [], 1, False
+    blank: list[str] = []
+    number, has_begun = 1, False
     while line := file.read_line(_HEAD_CHARACTERS):
         file.line = number
         number += line.endswith("\n")

@@ -2,12 +2,12 @@
 
 import json
 import math
+from difflib import get_close_matches
 from typing import Any
 
 from launcher.data.json_files import WrittenNumber, parse_json
 from launcher.data.limits import MOST_TURNS, BadRecord
 from launcher.data.tables import plain_name
-from launcher.support.errors import did_you_mean
 
 # `role` and `content`, and perhaps `reasoning_content`, `tool_calls`, `tool_call_id`, `name` and `weight` (only as 0).
 Turn = dict[str, Any]
@@ -26,7 +26,7 @@ def with_plain_names(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _kind(value: Any) -> str:
-    return {dict: "an object", list: "a list"}.get(type(value), repr(value)[:40])
+    return "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else repr(value)[:40]
 
 
 def text_of(value: Any, field: str) -> str:
@@ -116,11 +116,11 @@ def _turn(value: Any, field: str) -> Turn:
     content_key = next((key for key in ("content", "value", "text") if key in given), "content")
     speaker = plain_name(str(given.get(role_key) or ""))
     if speaker not in _ROLES:
-        hint = did_you_mean(speaker, _ROLES, limit=1).rstrip("?") or " Use system, user, assistant or tool"
-        raise BadRecord.in_field(f"{field}.{role_key}", f"{f'{speaker!r} is no role' if speaker else 'missing'}.{hint}")
+        problem = f"{speaker[:40]!r} is no role" if speaker else "missing"
+        raise BadRecord.in_field(f"{field}.{role_key}", f"{problem}. Use system, user, assistant or tool")
     role, content, place = _ROLES[speaker], given.get(content_key), f"{field}.{content_key}"
-    if content_key not in given and (misspelt := did_you_mean("content", given.keys() - {"reasoning_content"}, 1)):
-        raise BadRecord.in_field(place, f"missing. Rename {misspelt.split()[-1].rstrip('?')} to content")
+    if content_key not in given and (misspelt := get_close_matches("content", given.keys() - {"reasoning_content"}, 1)):
+        raise BadRecord.in_field(place, f"missing. Rename {misspelt[0]} to content")
     calls = []
     if speaker in ("function_call", "tool_call"):
         calls, content = _calls(content, place), None

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 
-from launcher.data import building
+from launcher.data import building, cache
 from launcher.data.prepare import prepare
 from tests.data.support import assistant, user
 from tests.support import tiny
@@ -137,8 +137,22 @@ def test_those_who_start_together_tokenise_once(configure, chats_file, builds):
     assert lengths == [28] * 4 and len(builds) == 1
 
 
+def test_without_working_locks_the_first_entry_stands(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError("Function not implemented")
+
+    def overtaken(scratch):
+        cache.built(entry, lambda other: (other / "by").write_text("the quicker"))
+        (scratch / "by").write_text("the slower")
+
+    monkeypatch.setattr(cache.fcntl, "flock", no_locks)
+    entry = tmp_path / "entry"
+    assert (cache.built(entry, overtaken) / "by").read_text() == "the quicker"
+    assert not list(tmp_path.glob(".*.partial"))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_workers_give_the_same_result_as_one_process(configure, monkeypatch, tmp_path, caplog):
+def test_workers_give_the_same_result_as_one_process(configure, monkeypatch, tmp_path):
     config, results = configure([*tiny.chats(60), pair(1, 0), {"messages": [user("Q")]}]), []
     monkeypatch.setattr(building, "_BATCH_CHARACTERS", 600)
     for cores in (1, 2):

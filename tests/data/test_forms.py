@@ -1,6 +1,7 @@
 """Each form gives the same example as the same conversation in OpenAI's."""
 
 import json
+import shlex
 
 import pytest
 
@@ -135,8 +136,6 @@ def test_a_technique_refuses_data_of_another_kind(refusal):
 
 @pytest.mark.parametrize("names", [("Ticket text", "Reply"), ("text", "verdict")])
 def test_an_unclear_form_names_the_override_that_mends_it(report, refusal, names):
-    import shlex
-
     data = [{"id": 1, names[0]: "Q", names[1]: "A"}]
     message = refusal(data)
     assert f"The columns are: id, {names[0]}, {names[1]}." in message

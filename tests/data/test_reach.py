@@ -114,6 +114,14 @@ def test_without_the_tokenizer_records_are_still_checked(configure, caplog, mode
         check_before_launch(config, launching=True)
 
 
+def test_only_a_dry_run_goes_on_with_no_data(configure):
+    dry = configure(None, more={"dry_run": True})
+    assert fingerprint(dry) is None and check_before_launch(dry) is None
+    for ask in (fingerprint, check_before_launch):
+        with pytest.raises(Refusal, match=r"recipes\.data\.train: required"):
+            ask(configure(None))
+
+
 def test_a_script_has_no_data(configure):
     config = configure(None, technique="script")
     assert fingerprint(config) is None and check_before_launch(config) is None

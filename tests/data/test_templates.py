@@ -1,5 +1,6 @@
 """Masks on the real templates. The oracle is the saved tokenizer's own `apply_chat_template`."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -210,8 +211,6 @@ def test_a_space_that_would_merge_with_the_answer_stays_in_the_prompt(configure,
 
 
 def test_an_id_that_the_model_cannot_embed_is_refused(refusal, saved_tokenizer):
-    from pathlib import Path
-
     tokenizer = tiny.byte_tokenizer()
     size = len(tokenizer)
     tokenizer.add_tokens(["<new>"])
