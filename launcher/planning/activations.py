@@ -38,7 +38,8 @@ class Pass:
 @dataclass(frozen=True)
 class BlockMemory:
     kept: float
-    peak: float  # While it runs, with what it keeps.
+    unkept: float  # The most that it holds in a forward pass that keeps nothing.
+    peak: float  # In the backward pass, with what it keeps.
     gradients_at_peak: float  # The part of `peak` that is gradients of whole weights, waiting for FSDP.
 
 
@@ -47,12 +48,13 @@ class _Ledger:
         self.run, self.row = run, run.tokens * run.compute_bytes  # `row`: bytes of a tensor one element wide.
         self.kept = 0.0
         self.moments: list[tuple[float, float]] = []  # Bytes in use, and weight gradients of earlier operations.
-        self.gradients = 0.0
+        self.gradients = self.largest_working = self.expanded_experts = 0.0
 
     def operation(self, kept: float = 0, working: float = 0, gradient: float = 0) -> None:
         self.kept += kept
         self.moments.append((self.kept + working, self.gradients))
         self.gradients += gradient
+        self.largest_working = max(self.largest_working, working)
 
     def norm(self, norm: Norm, input_bytes: int) -> None:
         elements, trains = self.run.tokens * norm.width, self.run.method.full and norm.other_parameters > 0
@@ -124,6 +126,7 @@ class _Ledger:
         for linear in experts.linears:
             weight, scratch, gradient = self._weight(linear)
             weight = 0 if run.method.full and not every_expert else weight
+            self.expanded_experts += weight
             learns = run.method.full or run.method.adapter_parameters(linear) > 0
             flowing = row * (linear.inputs + linear.outputs)
             self.operation(weight + row * linear.inputs * learns, scratch + flowing, gradient)
@@ -200,4 +203,5 @@ def block_memory(block: Block, run: Pass) -> BlockMemory:
     for part in block.parts:
         ledger.part(part)
     peak, gradients = max((used + ledger.gradients - later, ledger.gradients - later) for used, later in ledger.moments)
-    return BlockMemory(ledger.kept, peak, gradients)
+    unkept = min(ledger.kept, ledger.expanded_experts + ledger.largest_working)
+    return BlockMemory(ledger.kept, unkept, peak, gradients)

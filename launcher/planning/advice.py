@@ -23,7 +23,7 @@ _WORDS = {
     _MODEL: "the unquantised model of the same shape (check that it is this checkpoint's base)",
     "recipes.model.dtype": "bfloat16",
     "recipes.trainer.strategy": "shard the model",
-    "recipes.trainer.devices": "one process for each GPU",
+    "recipes.trainer.devices": "one process for each device",
     "recipes.training.activation_checkpointing": "recompute activations",
     "recipes.training.micro_batch_tokens": "smaller passes",
     "recipes.training.optimizer": "8-bit optimizer state",
@@ -43,7 +43,8 @@ class Alternative:
 
     @property
     def overrides(self) -> list[str]:
-        return [f"{'tuning' if key == _TUNING else key}={value}" for key, value in self.change.items()]
+        spelt = {"tuning" if key == _TUNING else key: value for key, value in self.change.items()}
+        return [f"{key}={'null' if value is None else value}" for key, value in spelt.items()]
 
     @property
     def description(self) -> str:
@@ -138,6 +139,8 @@ class Adviser:
         change: Change = {"instance_type": instance.name, **self._on_nodes(nodes)}
         if self._recipe.trainer.devices not in ("auto", instance.gpu_count):
             change["recipes.trainer.devices"] = "auto"
+        if instance.name != self._start.machines.node.name:  # `hardware` describes the user's type, not this one.
+            change |= {f"hardware.{key}": None for key in self._start.config.hardware.model_dump(exclude_none=True)}
         return change | ({"cluster": "slurm"} if self._here else {})
 
     def _instances(self, counts: Iterable[int]) -> list[Change]:

@@ -68,9 +68,9 @@ def _llama(c: Settings, index: int) -> list[Part]:
 
 
 def _mistral(c: Settings, _: int) -> list[Part]:
-    hidden, width = c["hidden_size"], c["intermediate_size"]
-    attention = _attention(c, window=c.get("sliding_window"))
-    if c["model_type"] == "mistral":
+    hidden, width, dense = c["hidden_size"], c["intermediate_size"], c["model_type"] == "mistral"
+    attention = _attention(c, window=c.get("sliding_window", 4096 if dense else None))
+    if dense:
         return _usual(c, attention, _mlp(c, width))
     return _usual(
         c, attention, _experts(hidden, width, c["num_local_experts"], c["num_experts_per_tok"], "mlp.experts")

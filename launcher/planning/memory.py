@@ -105,7 +105,23 @@ class Footprint:
     def _loading(self) -> Iterator[Tensors]:
         if self._choices.sharded:
             yield Tensors(self._resting.weights + self.largest_read)
-            yield self._resting.plus(communication=self._root + self._in_flight(self._weights.root))
+
+    def _places(self) -> Iterator[tuple[int, Group, Group | None, Group | None]]:
+        """Blocks with their neighbours below and above. Of those that are alike, the highest has the most kept."""
+        padded = (None, *self._task.shape.block_kinds, None)
+        highest = {padded[index : index + 3]: index for index in range(len(padded) - 2)}
+        for (below, own, above), index in highest.items():
+            groups = [None if kind is None else self._weights.blocks[kind] for kind in (below, above)]
+            yield index, self._weights.blocks[own or 0], *groups
+
+    def _forward(self) -> Iterator[Tensors]:
+        for index, group, below, _ in self._places() if self._choices.sharded else ():
+            block = self._blocks[self._task.shape.block_kinds[index]]
+            gathered = self._root + self._gathered(group) + self._in_flight(group)
+            moment = self._resting.plus(activations=self._kept_below[index] + self._stream, communication=gathered)
+            # An all-gather's output lives until the next one has been copied out.
+            yield moment.plus(communication=self._in_flight(below or self._weights.root))
+            yield moment.plus(activations=block.unkept if self._choices.activation_checkpointing else block.kept)
 
     def _loss(self) -> Iterator[Tensors]:
         shape, run, choices = self._task.shape, self._pass, self._choices
@@ -128,13 +144,10 @@ class Footprint:
         head = shape.head_parameters * run.stream_bytes if run.method.full else 0
         # The head's gradient waits for FSDP, or for that of the embeddings that it is tied to.
         base = self._resting.plus(gradients=head if run.sharded or shape.tied else 0, communication=self._root)
-        # Of the blocks with the same kind and the same neighbours, the highest has the most kept below it.
-        padded = (None, *kinds, None)
-        highest = {padded[index : index + 3]: index for index in range(len(kinds))}
-        for (below, _, above), index in highest.items():
-            block, group = self._blocks[kinds[index]], groups[kinds[index]]
-            prefetched = 0 if below is None else self._in_flight(groups[below])
-            scattering = 0 if above is None else self._scattered(groups[above])
+        for index, group, below, above in self._places():
+            block = self._blocks[kinds[index]]
+            prefetched = self._in_flight(below) if below else 0
+            scattering = self._scattered(above) if above else 0
             flowing = self._stream * (2 if self._choices.activation_checkpointing else 1)
             moment = base.plus(activations=self._kept_below[index] + flowing, communication=prefetched)
             yield moment.plus(
@@ -157,7 +170,7 @@ class Footprint:
         yield self._resting.plus(communication=min(_BUCKET_BYTES, self._resting.gradients) * self._replicated)
 
     def peak(self) -> Tensors:
-        return max((*self._loading(), *self._loss(), *self._backward(), *self._update()), key=sum)
+        return max((*self._loading(), *self._forward(), *self._loss(), *self._backward(), *self._update()), key=sum)
 
 
 def cache_bytes(shape: Shape, length: int, compute_bytes: int) -> float:

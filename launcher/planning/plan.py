@@ -78,9 +78,12 @@ def plan_for_launch(config: Config, data: "DataProfile | None") -> Plan:
     """The plan of a job that is about to be submitted. One that does not fit is refused, unless `force` is set."""
     plan = _planned(config, data, this_machine(config) if config.cluster.type == "local" else None)
     problems = plan.assessment.problems
-    advice = [f"This fits ({each.description}): {shlex.join(each.overrides)}" for each in plan.alternatives]
+    lead = "Roomier" if plan.fits else "This fits"
+    advice = [f"{lead} ({each.description}): {shlex.join(each.overrides)}" for each in plan.alternatives]
     if problems and not config.force:
         raise Refusal(*problems, *advice, "`hyperlaunch plan` shows where the memory goes; force=true launches anyway.")
     for line in (*(f"{problem} Going on, as force=true." for problem in problems), *warnings_of(plan.assessment)):
         logger.warning(line)
+    for line in advice:
+        logger.info(line)
     return plan

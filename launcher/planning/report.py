@@ -30,9 +30,9 @@ def warnings_of(result: Assessment) -> list[str]:
         found.append(f"Memory is not checked: {result.unknown}.")
     if result.fits and chosen and not chosen.has_headroom:
         where = "host memory" if chosen.host_load > chosen.device_load else f"the memory of {result.memory_name}"
-        found.append(f"A tight fit: the job takes {chosen.load:.0%} of {where}. `hyperlaunch plan` lists roomier ones.")
+        found.append(f"A tight fit: the job takes {chosen.load:.0%} of {where}.")
     if result.fits and result.choices.cpu_offload and result.config.recipes.training.cpu_offload == "auto":
-        found.append("The job needs CPU offload, which is slow. `hyperlaunch plan` lists ways to do without.")
+        found.append("The job needs CPU offload, which is slow.")
     return found
 
 
