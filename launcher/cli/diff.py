@@ -22,9 +22,10 @@ def _settings(name: str, config_dir: str | None) -> dict[str, Any]:
 
 def run(arguments: list[str]) -> int:
     parser = verb_parser("diff", json_flag=True)
-    parser.add_argument("sides", nargs=2, metavar="A", help="a recipe's name or file, or a run's name or folder")
+    parser.add_argument("old", metavar="A", help="a recipe's name or file, or a run's name or folder")
+    parser.add_argument("new", metavar="B", help="another")
     options = parser.parse_intermixed_args(arguments)
-    changes = differences(*(_settings(name, options.config_dir) for name in options.sides))
+    changes = differences(*(_settings(name, options.config_dir) for name in (options.old, options.new)))
     if options.json:
         print_json(changes)
         return 0

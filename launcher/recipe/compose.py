@@ -78,6 +78,8 @@ def _recipe_name(layers: Sequence[Layer], overrides: Sequence[Override]) -> str 
 def _layers(overrides: Sequence[Override], folders: Folders, draft: Draft) -> list[Layer]:
     site, command_line = site_layers(folders), _chosen_on_command_line(overrides, draft)
     name = _recipe_name([*site, command_line], overrides)
+    if "recipes.technique.entry_script" in draft.spellings:  # AWS's custom script is a Slurm job, as its recipes are.
+        site.append(Layer(picks={"cluster": "slurm"}, suggests=True))
     try:
         return [*site, *(recipe_layers(name, folders, draft) if name else ()), command_line]
     except Refusal as refusal:

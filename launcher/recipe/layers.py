@@ -58,7 +58,7 @@ def take_kinds(layer: Layer) -> Layer:
 def file_layer(content: dict[str, Any], path: Path) -> Layer:
     layer = Layer()
     if "format_version" in content:  # A run's recipe.yaml, which is resolved already.
-        if not str(content["format_version"]).isdigit():
+        if not str(content["format_version"]).isdecimal():
             raise Refusal(f"{path}: format_version should be a whole number. Remove the line.")
         content = _as_new_run(without_version(content, path))
     _read_defaults(content.pop("defaults", None) or [], layer, path)

@@ -71,7 +71,8 @@ def recipe_entries(folders: Folders) -> list[Entry]:
     for name, recipe in sorted(aws.names().items()):
         if name not in files and files_named(f"technique/{recipe.technique}", folders):
             settings = recipe.settings
-            described = settings[CHOICE_KEYS["model"]], recipe.technique, settings.get("tuning", "")
+            model = settings[CHOICE_KEYS["model"]].replace("???", "any")
+            described = model, recipe.technique, settings.get("tuning", default_picks()["tuning"])
             hardware = settings["instance_type"], settings["recipes.trainer.num_nodes"]
             entries.append(Entry(name, *described, *hardware, purpose="", origin="aws"))
     return entries

@@ -20,12 +20,19 @@ Folders = tuple[Path, ...]
 
 
 def site_layers(folders: Folders) -> list[Layer]:
-    return [file_layer(read_yaml(path), path) for path in reversed(files_named("site", folders))]
+    layers = []
+    for path in reversed(files_named("site", folders)):
+        layers.append(layer := file_layer(read_yaml(path), path))
+        if layer.extends:
+            raise Refusal(
+                f"{path} cannot extend a recipe. To set the default one, write `recipes: {layer.extends[0]}`."
+            )
+    return layers
 
 
 def _recipe_file(name: str, folders: Folders, beside: Path | None) -> Path | None:
     """A name in a config folder, else a file or a run folder. A file's `defaults` look beside that file first."""
-    near = [*files_named(name, [beside.parent]), beside.parent / name] if beside else []
+    near = [*files_named(name, [beside.parent]), beside.parent.absolute() / name] if beside else []
     named = [] if name.endswith(SUFFIXES) else files_named(f"recipes/{name}", folders)
     given = [Path(name).expanduser(), Path(name).expanduser() / "recipe.yaml"] if exists(name) else []
     suffixed = files_named(f"recipes/{name.rpartition('.')[0]}", folders) if name.endswith(SUFFIXES) else []

@@ -8,3 +8,9 @@ TECHNIQUES = choices("technique", [COLLECTION])
 FILES = choices("recipes", [COLLECTION])
 AWS_NAMES = [name for name, recipe in aws.names().items() if recipe.technique in TECHNIQUES]
 AWS_NAMES_TO_COME = [name for name in aws.names() if name not in AWS_NAMES]
+
+
+def naming(name):
+    """The overrides that select a recipe. One that leaves the model open, as evaluation does, is given one."""
+    needs_model = name in aws.names() and "???" in aws.names()[name].settings.values()
+    return [f"recipes={name}", *(["recipes.model.name_or_path=any"] if needs_model else [])]

@@ -98,6 +98,11 @@ def test_a_script_with_every_variable_unset_changes_nothing_and_stays_off_this_m
     assert result.json()["cluster"]["type"] == "slurm"
 
 
+def test_a_custom_script_is_a_slurm_job():
+    config = load(["training_cfg.entry_script=/fsx/check.py", "container_mounts=[/fsx]"])
+    assert (config.cluster.type, config.recipes.technique.entry_script) == ("slurm", "/fsx/check.py")
+
+
 def test_a_key_with_no_meaning_here_gets_one_line(cli):
     keys = ["git.use_default", "hydra.job.chdir", f"{ARGS}.micro_train_batch_size", "cluster.namespace"]
     result = cli("show", LLMFT, *(f"++{key}=1" for key in keys))

@@ -11,7 +11,7 @@ from launcher.recipe.compose import load
 from launcher.recipe.keys import flatten
 from launcher.recipe.listing import group_entries, recipe_entries
 from launcher.support.shipped import COLLECTION
-from tests.catalog.names import AWS_NAMES, FILES
+from tests.catalog.names import AWS_NAMES, FILES, naming
 from tests.support.environment import ROOT
 from tests.support.helpers import shared
 
@@ -55,7 +55,7 @@ def test_list_filters_by_words(cli):
 @pytest.mark.slow
 def test_list_describes_each_recipe_as_it_resolves():
     for entry in recipe_entries((COLLECTION,)):
-        config = load([f"recipes={entry.name}"], check_files=False)
+        config = load(naming(entry.name), check_files=False)
         recipe = config.recipes
         assert (entry.model, entry.technique) == (recipe.model.name_or_path, recipe.technique.name)
         assert (entry.tuning, entry.nodes) == (recipe.tuning.method, recipe.trainer.num_nodes)
@@ -83,7 +83,7 @@ def test_every_model_file_composes():
 def test_every_recipe_fits_and_renders(cli, tmp_path, cluster, names):
     refused = {}
     for index, name in enumerate(names):
-        overrides = [f"recipes={name}", f"cluster={cluster}", f"recipes.data.train={DATA_ON[cluster]}"]
+        overrides = [*naming(name), f"cluster={cluster}", f"recipes.data.train={DATA_ON[cluster]}"]
         result = cli(*overrides, f"recipes.run.name={index}", "dry_run=true")
         if result.status != 0:
             refused[name] = result.err

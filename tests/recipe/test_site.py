@@ -70,6 +70,11 @@ def test_own_group_files_and_default_recipe(own, cli):
     assert (listed["name"], listed["purpose"], listed["origin"]) == ("mine", "Ours.", "own")
 
 
+def test_the_site_cannot_extend_a_recipe(own, refused):
+    own("site.yaml", "defaults: [demo]")
+    assert "`recipes: demo`" in refused()[0]
+
+
 def test_a_group_of_the_users_own(own):
     own("data/support.yaml", "# @package recipes.data\nmax_length: 512")
     own("recipes/mine.yaml", "defaults:\n  - /data: support")
