@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from launcher.planning.assessment import Assessment, assess
 from launcher.planning.hardware import Instance, instance_catalog
 from launcher.planning.models import catalog_shape, model_catalog
+from launcher.recipe.keys import get_key
 from launcher.recipe.saved import changed
+from launcher.recipe.suited import with_suited_defaults
 from launcher.support.errors import Refusal
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 Change = dict[str, Any]
 _TUNING, _MODEL = "recipes.tuning.method", "recipes.model.name_or_path"
+_BATCH = "recipes.training.global_batch_size"
 _SHORTEST_LENGTH, _MOST_NODES = 512, 64
 _WORDS = {
     _MODEL: "the unquantised model of the same shape (check that it is this checkpoint's base)",
@@ -57,13 +60,31 @@ class Adviser:
         self._start, self._data, self._recipe = start, data, start.config.recipes
         self._here = start.machines.node if start.machines.free else None
 
+    def _suited_batch(self, change: Change) -> int | None:
+        recipe = self._recipe
+        model, method = change.get(_MODEL, recipe.model.name_or_path), change.get(_TUNING, recipe.tuning.method)
+        tree = {
+            "model": {"name_or_path": model},
+            "tuning": {"method": method},
+            "technique": {"name": recipe.technique.name},
+        }
+        batch: int | None = get_key(with_suited_defaults({"recipes": tree}), _BATCH)
+        return batch
+
     def _attempt(self, change: Change) -> Alternative | None:
-        try:
-            config = changed(self._start.config, {key: value for key, value in change.items() if key != "cluster"})
-        except Refusal:
-            return None
-        result = assess(config, self._data, None if "instance_type" in change else self._here)
-        return Alternative(change, result) if result.fits else None
+        values = {key: value for key, value in change.items() if key != "cluster"}
+        variants = [values]
+        # A default batch follows the tuning and the model. The user may have typed that very number, so both must fit.
+        if change.keys() & {_TUNING, _MODEL} and self._recipe.training.global_batch_size == self._suited_batch({}):
+            variants.append(values | {_BATCH: self._suited_batch(change)})
+        for variant in variants:
+            try:
+                config = changed(self._start.config, variant)
+            except Refusal:
+                return None
+            if not (result := assess(config, self._data, None if "instance_type" in change else self._here)).fits:
+                return None
+        return Alternative(change, result)
 
     def _first(self, changes: Iterable[Change]) -> Alternative | None:
         """The first that fits comfortably; if the job itself does not fit, the first that fits at all will do."""

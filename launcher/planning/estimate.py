@@ -9,9 +9,10 @@ from launcher.planning.weights import FLOAT32, weights_of
 
 HEADROOM = 0.9  # An `auto` leaves a tenth of the usable memory free. A fuller card is a tight fit.
 # Allowances, not measurements: what lives on a GPU outside torch's tensors.
-_CUDA_CONTEXT_GIB, _NCCL_GIB, _ALLOCATOR_SLACK = 0.5, 0.5, 0.03
+_CUDA_CONTEXT_GIB, _NCCL_GIB, ALLOCATOR_SLACK = 0.5, 0.5, 0.03
 # Python with torch and transformers; on a GPU, with CUDA's libraries too.
 _CPU_PROCESS_GIB, _GPU_PROCESS_GIB = 0.5, 2.0
+_PINNED_ROUNDING = 1.4  # torch rounds each pinned tensor up to a power of two, which adds this much on average.
 CHECKPOINT_BYTES = 3 * FLOAT32  # For each trained parameter: itself and two moments.
 
 
@@ -55,8 +56,9 @@ def estimate(task: Task, machines: Machines, choices: Choices) -> Estimate:
     staged = trained * CHECKPOINT_BYTES / choices.shard_size
     if machines.on_gpu:
         context = _CUDA_CONTEXT_GIB * (not machines.started) + _NCCL_GIB * (machines.ranks > 1)
-        overhead, predicted = context + _ALLOCATOR_SLACK * tensors_gib, tensors_gib
-        offloaded = sum(footprint.state) if choices.cpu_offload else 0
+        overhead, predicted = context + ALLOCATOR_SLACK * tensors_gib, tensors_gib
+        state = footprint.state if choices.cpu_offload else Tensors()
+        offloaded = (state.weights + state.gradients) * _PINNED_ROUNDING + state.optimizer
         process = _GPU_PROCESS_GIB + (offloaded + max(staged, footprint.largest_read)) / GIB
     else:
         overhead = _CPU_PROCESS_GIB

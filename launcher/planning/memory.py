@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import add
 from typing import Literal, NamedTuple
 
 from launcher.planning.activations import Pass, block_memory
@@ -58,8 +59,11 @@ class Tensors(NamedTuple):
     communication: float = 0
     generation: float = 0
 
-    def plus(self, **more: float) -> "Tensors":
-        return self._replace(**{name: getattr(self, name) + size for name, size in more.items()})
+    def plus(
+        self, *, weights: float = 0, gradients: float = 0, activations: float = 0, logits: float = 0,
+        communication: float = 0, generation: float = 0,
+    ) -> "Tensors":  # fmt: skip
+        return Tensors(*map(add, self, (weights, gradients, 0, activations, logits, communication, generation)))
 
 
 class Footprint:
@@ -107,12 +111,9 @@ class Footprint:
             yield Tensors(self._resting.weights + self.largest_read)
 
     def _places(self) -> Iterator[tuple[int, Group, Group | None, Group | None]]:
-        """Blocks with their neighbours below and above. Of those that are alike, the highest has the most kept."""
-        padded = (None, *self._task.shape.block_kinds, None)
-        highest = {padded[index : index + 3]: index for index in range(len(padded) - 2)}
-        for (below, own, above), index in highest.items():
-            groups = [None if kind is None else self._weights.blocks[kind] for kind in (below, above)]
-            yield index, self._weights.blocks[own or 0], *groups
+        groups = self._weights.blocks
+        for (below, own, above), index in self._task.shape.neighbourhoods.items():
+            yield index, groups[own], None if below is None else groups[below], None if above is None else groups[above]
 
     def _forward(self) -> Iterator[Tensors]:
         for index, group, below, _ in self._places() if self._choices.sharded else ():
@@ -169,8 +170,11 @@ class Footprint:
     def _update(self) -> Iterator[Tensors]:
         yield self._resting.plus(communication=min(_BUCKET_BYTES, self._resting.gradients) * self._replicated)
 
+    def moments(self) -> list[Tensors]:
+        return [*self._loading(), *self._forward(), *self._loss(), *self._backward(), *self._update()]
+
     def peak(self) -> Tensors:
-        return max((*self._loading(), *self._forward(), *self._loss(), *self._backward(), *self._update()), key=sum)
+        return max(self.moments(), key=sum)
 
 
 def cache_bytes(shape: Shape, length: int, compute_bytes: int) -> float:

@@ -125,6 +125,12 @@ class Shape:
         return tuple(places[block] for block in self.blocks)
 
     @cached_property
+    def neighbourhoods(self) -> dict[tuple[int | None, int, int | None], int]:
+        """For each run of three kinds of block, the highest block in its middle: the one with most kept below it."""
+        kinds = self.block_kinds
+        return {key: index for index, key in enumerate(zip((None, *kinds), kinds, (*kinds[1:], None), strict=False))}
+
+    @cached_property
     def loaded_parameters(self) -> int:
         return self.root_parameters + sum(block.parameters * count for block, count in self.block_counts.items())
 

@@ -4,36 +4,9 @@ import json
 
 import pytest
 
-from tests.planning.cases import Case
+from tests.planning.cases import LLAMA_1B, LLAMA_70B, SMALL_CASES, Case
 
 pytestmark = pytest.mark.slow
-LLAMA_1B, LLAMA_70B = "meta-llama/Llama-3.2-1B-Instruct", "meta-llama/Llama-3.3-70B-Instruct"
-SMALL = {
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "vocab_size": 2048,
-}
-
-
-def small(model, tuning, shape=(), **settings):
-    return Case(model, tuning, **{"length": 256, "dtype": "float32", "shape": SMALL | dict(shape), **settings})
-
-
-SMALL_CASES = [
-    small(LLAMA_70B, "full", checkpointing=False),
-    small(LLAMA_1B, "full", sequences=4),
-    small(LLAMA_70B, "lora", sequences=3, checkpointing=False),
-    small(LLAMA_70B, "qlora", sequences=4, checkpointing=False),
-    small(LLAMA_70B, "dora", checkpointing=False),
-    small("Qwen/Qwen3-8B", "full", shards=4, sequences=2),
-    small(LLAMA_70B, "full", overrides=("recipes.training.optimizer=adamw_8bit",), sequences=4, checkpointing=False),
-    small(LLAMA_70B, "lora", dtype="bfloat16", sequences=2, checkpointing=False),
-    small("mistralai/Mixtral-8x7B-Instruct-v0.1", "full", {"intermediate_size": 256}, checkpointing=False),
-]
 
 
 @pytest.mark.parametrize("case", SMALL_CASES, ids=str)

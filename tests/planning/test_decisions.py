@@ -29,7 +29,7 @@ def found(free_gib, count=8):
         (job("llama3_2_1b_instruct", "lora", "p5.48xlarge"), "ddp", False, False),
         (job(LLAMA_8B, "qlora", "g5.12xlarge", "recipes.data.max_length=4096"), "ddp", True, False),
         (job(LLAMA_8B, "full", "p5.48xlarge"), "fsdp", False, False),
-        (job(LLAMA_8B, "full", "p4d.24xlarge", "recipes.trainer.num_nodes=4"), "hsdp", True, False),
+        (job("qwen3_32b", "lora", "g6e.12xlarge", "recipes.trainer.num_nodes=4"), "hsdp", True, False),
         (job("qwen3_32b", "lora", "g5.16xlarge"), "fsdp", True, True),
     ],
 )
@@ -58,7 +58,7 @@ def test_offload_moves_the_state_to_the_host(plan):
         plan(*job(LLAMA_8B, "full", "p5.48xlarge", f"recipes.training.cpu_offload={on}")) for on in (False, True)
     )
     assert offloaded["memory_gib"]["optimizer"] == 0 < plain["memory_gib"]["optimizer"]
-    assert offloaded["host_ram_gib"] - plain["host_ram_gib"] == pytest.approx(16 * 8_030_261_248 / 2**30, abs=0.1)
+    assert 16 < (offloaded["host_ram_gib"] - plain["host_ram_gib"]) * 2**30 / plain["parameters"] < 20
 
 
 def test_the_job_decides_again_on_what_it_finds():

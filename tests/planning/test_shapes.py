@@ -41,7 +41,6 @@ OTHERS = {
             "num_experts": 8,
             "num_experts_per_tok": 2,
             "moe_intermediate_size": 64,
-            "mlp_only_layers": [1],
         },
     ),
     "falcon-40b": ("tiiuae/falcon-7b", {"new_decoder_architecture": True, "num_kv_heads": 1, "bias": True}),

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from launcher.api import load
@@ -56,7 +58,7 @@ def test_the_ranking_is_by_cost_and_each_row_can_be_pasted(plan):
     overrides = job("qwen3_32b", "qlora", "g5.xlarge", STEPS)
     rows = plan(*overrides, "--rank")["ranking"]
     priced = [sum(row["usd"]) for row in rows if row["usd"]]
-    assert len(priced) > 10 and all(low <= 1.01 * high for low, high in zip(priced, priced[1:], strict=False))
+    assert len(priced) > 10 and all(low <= 1.01 * high for low, high in pairwise(priced))
     assert all(row["usd"] is None for row in rows[len(priced) :])
     for row in (rows[0], rows[-1]):
         pasted = plan(*overrides, *row["overrides"])

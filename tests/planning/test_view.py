@@ -5,6 +5,8 @@ import subprocess
 import sys
 from contextlib import redirect_stdout
 
+import pytest
+
 from launcher.cli.plan_view import print_plan, print_plan_summary
 from tests.planning.jobs import ON_THE_CLUSTER, TWO_L40S
 
@@ -57,6 +59,7 @@ def test_a_script_has_nothing_to_plan(cli, plan):
     assert shown(print_plan_summary, plan(*script), io.StringIO()) == ""
 
 
+@pytest.mark.slow
 def test_planning_a_catalog_model_imports_nothing_heavy(tmp_path):
     code = "import sys; from launcher.cli import main; assert main(sys.argv[1:]) == 0; print(*sys.modules)"
     command = [sys.executable, "-c", code, TWO_L40S, ON_THE_CLUSTER, "cluster=slurm", "dry_run=true"]

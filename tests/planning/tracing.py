@@ -173,8 +173,17 @@ def allocated_peak(config, choices, ranks, examples):
 
     with _layout(choices, ranks) as layout, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         _train(config, choices, layout, examples)
-    events = [event for event in record.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return int(np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max())
+    pending, changes = list(record.profiler.kineto_results.experimental_event_tree()), []
+    while pending:
+        event = pending.pop()
+        pending += event.children
+        if hasattr(event.extra_fields, "alloc_size"):
+            changes.append((event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size))
+    live, total, peak = {}, 0, 0
+    for _, address, size in sorted(changes):  # By address, as an earlier test's tensors may be freed in the middle.
+        total += max(size, 0) - live.pop(address, 0)
+        live[address], peak = max(size, 0), max(peak, total)
+    return peak
 
 
 def save_config(settings, folder):
