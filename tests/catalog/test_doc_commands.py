@@ -6,6 +6,7 @@ A ```yaml block that opens with a comment holding a file name is written to that
 """
 
 import argparse
+import json
 import re
 from pathlib import Path
 
@@ -16,13 +17,20 @@ from launcher.recipe.compose import load
 from tests.catalog.shell import launcher_calls
 from tests.support import tiny
 from tests.support.environment import ROOT
-from tests.support.helpers import write_jsonl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w+)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 OURS = re.compile(r"(\w+=\S* +)*(\S*hyperlaunch|\S*python3? +main\.py|(bash +)?(\./)?launcher_scripts/\S+)( |$)")
 NAMED_FILE = re.compile(r"# (\S+\.(?:ya?ml|py))\n")
 LOCAL_FILE = re.compile(r"(?<![\w/:.*-])\w[\w./-]*\.(?:jsonl|json|csv|tsv|parquet|txt|py|jinja)\b")
+TABLE = "prompt,completion\n" + "".join(f"What is {n} + 1?,{n + 1}\n" for n in range(12))
+MADE_UP = {
+    ".jsonl": "".join(f"{json.dumps(chat)}\n" for chat in tiny.chats(12)),
+    ".json": json.dumps(tiny.chats(12)),
+    ".csv": TABLE,
+    ".tsv": TABLE.replace(",", "\t"),
+    ".txt": "".join(f"This is sentence {n} of a book.\n" for n in range(200)),
+}
 
 
 def commands_in(text):
@@ -73,7 +81,7 @@ def failures(text, cli, folder, monkeypatch):
     for name in LOCAL_FILE.findall(text):
         if not Path(name).exists() and ".." not in name and not name.startswith("launcher_scripts"):
             Path(name).parent.mkdir(parents=True, exist_ok=True)
-            write_jsonl(Path(name), tiny.chats(12) if name.endswith((".jsonl", ".json")) else [])
+            Path(name).write_text(MADE_UP.get(Path(name).suffix, ""))
     found = {}
     for command in commands_in(text):
         # Only the launcher runs: what its output is piped to, or what follows it, is left out.
