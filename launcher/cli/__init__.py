@@ -46,7 +46,7 @@ def _report(error: Exception, lines: Sequence[str]) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     log_to(sys.stderr)
     try:
-        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        return _dispatch(sys.argv[1:] if arguments is None else [*arguments])
     except Refusal as refusal:
         _report(refusal, refusal.problems)
         return EXIT_REFUSED

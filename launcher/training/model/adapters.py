@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import Linear, LoraLayer
 from torch import nn
 
 from launcher.planning.architectures import architecture_of
 from launcher.recipe.schema.model import ALL_LINEAR, Tuning
 from launcher.support.errors import Refusal, did_you_mean
+from launcher.training.model.lean_lora import ADAPTER, LeanLinear
 from launcher.training.model.parts import blocks_of, text_parameters
 
 logger = logging.getLogger(__name__)
-ADAPTER = "default"
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -102,6 +102,8 @@ def initialise_adapters(block: nn.Module, block_name: str, seed: int, device: to
             )
         # Autocast picks the precision; PEFT would first copy every input to float32.
         layer.cast_input_dtype_enabled = False
+        if type(layer) is Linear:
+            layer.__class__ = LeanLinear
 
 
 def saved_name(parameter_name: str) -> str:

@@ -32,6 +32,9 @@ class _Packing:
     def __init__(self, local_size: int | None = None, **_: Any) -> None:
         self.lengths, self.window = list(_lengths.get()), local_size
 
+    def __getitem__(self, _: object) -> "_Packing":
+        return self  # Gemma 4 slices its mask, and keeps all of it when it is asked for every position's logits.
+
 
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, sink: bool, **options: Any

@@ -39,7 +39,7 @@ def _starting_point(recipe: Recipe, source: ModelSource, dtype: torch.dtype, dev
 def _quantize(block: nn.Module, slots: Mapping[str, Slot], layers: list[str], experts: list[str]) -> None:
     for name, slot in slots.items():
         if name in experts:
-            quantize_experts(slot)
+            quantize_experts(block, slot)
         elif name.removesuffix(".weight") in layers and isinstance(slot.module, nn.Linear):
             quantize_layer(block, slot.module)
 

@@ -72,8 +72,17 @@ def quantize_layer(block: nn.Module, layer: nn.Linear) -> None:
     Slot(layer, "weight").clear()  # Others may still refer to the old layer.
 
 
-def quantize_experts(slot: Slot) -> None:
+def quantize_experts(block: nn.Module, slot: Slot) -> None:
     """Fused experts are a bare weight, which bitsandbytes passes over. This one is expanded at each use."""
     packed, scales = _quantize(slot.get())
     slot.set(packed)
     parametrize.register_parametrization(slot.module, slot.attribute, scales, unsafe=True)
+
+    def drop_adapter_step(*_: object) -> None:
+        # PEFT adds its adapter as a second parametrisation for each pass, and leaves it there when ours is present.
+        steps = slot.module.parametrizations[slot.attribute]  # type: ignore[index]
+        del steps[1:]
+
+    for wrapper in block.modules():
+        if getattr(wrapper, "parameter_name", None) == slot.attribute and slot.module in wrapper.modules():
+            wrapper.register_forward_hook(drop_adapter_step, always_call=True)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError, safe_open
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Mxfp4Config
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -30,6 +31,15 @@ from launcher.recipe.schema import Config
 from launcher.recipe.secrets import hub_token
 from launcher.support.errors import Refusal
 from launcher.training.model.parts import slots_of
+
+
+class _ExpertsOnMeta(TorchFunctionMode):
+    """Some models fill gigabytes of fused experts with zeros before `init_empty_weights` can drop them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.zeros and (planned := func(*args, **{**(kwargs or {}), "device": "meta"})).ndim == 3:
+            return planned
+        return func(*args, **(kwargs or {}))
 
 
 class ModelSource:
@@ -77,7 +87,7 @@ class ModelSource:
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         """The model with its parameters on the meta device. Computed buffers, such as rotary frequencies, are real."""
-        with init_empty_weights(include_buffers=False), no_init_weights():
+        with init_empty_weights(include_buffers=False), no_init_weights(), _ExpertsOnMeta():
             config = copy.deepcopy(self.config)
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self._trust)
         model.tie_weights()

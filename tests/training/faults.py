@@ -1,0 +1,120 @@
+"""Faults to inject into a worker. Each takes the worker's rank last, for use with `functools.partial`."""
+
+import errno
+import itertools
+import os
+import resource
+import signal
+
+import psutil
+import torch
+
+from launcher.training.checkpoints.stores import FolderStore
+from launcher.training.loop import Loop
+from launcher.training.model.scorer import Scorer
+from launcher.training.objectives.next_token import NextToken
+
+_now = {"step": 0}
+
+
+def _track_steps():
+    take_step = Loop._take_step
+
+    def tracked(self, *arguments):
+        _now["step"] = self.step + 1
+        return take_step(self, *arguments)
+
+    Loop._take_step = tracked
+
+
+def _in_last_block(action, backward=False):
+    """Call `action(model, tokens)` in the middle of each pass, when some collectives are sent and others are owed."""
+    forward = Scorer.forward
+
+    def with_action(self, batch, loss_of):
+        def hook(module, inputs, output):
+            if backward and output.requires_grad:
+                output.register_hook(lambda _: action(self, len(batch.ids)))
+            elif not backward:
+                action(self, len(batch.ids))
+
+        with self.network.model.layers[-1].mlp.register_forward_hook(hook):
+            return forward(self, batch, loss_of)
+
+    _track_steps()
+    Scorer.forward = with_action
+
+
+def run_out_of_memory(victim, from_step, above_tokens, backward, checkpointing_helps, rank):
+    def action(model, tokens):
+        helped = checkpointing_helps and model.network.model.layers[0].gradient_checkpointing
+        if rank == victim and _now["step"] >= from_step and tokens > above_tokens and not helped:
+            raise torch.OutOfMemoryError("CUDA out of memory (injected)")
+
+    _in_last_block(action, backward)
+
+
+def send_signal(victim, step, number, rank):
+    _in_last_block(lambda *_: os.kill(os.getpid(), number) if (rank, _now["step"]) == (victim, step) else None)
+
+
+def raise_error(victim, step, rank):
+    def action(*_):
+        if (rank, _now["step"]) == (victim, step):
+            raise ZeroDivisionError("the first real error")
+
+    _in_last_block(action)
+
+
+def poison_loss(steps, rank):
+    loss = NextToken.loss
+    _track_steps()
+    NextToken.loss = lambda *arguments: loss(*arguments) * (float("nan") if _now["step"] in steps and rank == 0 else 1)
+
+
+def _at_write(number, action):
+    write, count = FolderStore.write, itertools.count(1)
+    FolderStore.write = lambda *arguments: action() if next(count) >= number else write(*arguments)
+
+
+def die_while_saving(victim, write_number, rank):
+    if rank == victim:
+        _at_write(write_number, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def fill_disk(write_number, rank):
+    def no_space():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    _at_write(write_number, no_space)
+
+
+def limit_memory(spare_mib, rank):
+    """A real limit, from the moment that the model and the optimizer are in place."""
+    run = Loop.run
+
+    def limited(self):
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + spare_mib * 2**20, before[1]))
+        try:
+            return run(self)
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
+
+    Loop.run = limited
+
+
+def report_memory_of_loading(path, rank):
+    from launcher.training import job
+
+    build = job.build_model
+
+    def measured(*arguments):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        build(*arguments)
+        path.with_suffix(f".{rank}").write_text(
+            str((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
+        )
+        os._exit(0)
+
+    job.build_model = measured

@@ -1,0 +1,51 @@
+"""What plain transformers and PEFT compute, and our own model built in this process."""
+
+from datetime import timedelta
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from launcher.planning.choices import Choices
+from launcher.training.layout import Layout, Place
+from launcher.training.model.build import build_model
+from launcher.training.model.source import ModelSource
+from launcher.training.objectives.next_token import NextToken
+from launcher.training.passes import Passes
+
+
+def load_plain(folder, base=None, **options):
+    model = AutoModelForCausalLM.from_pretrained(
+        base or folder, dtype=torch.float32, attn_implementation="eager", **options
+    )
+    return PeftModel.from_pretrained(model, folder) if base else model
+
+
+def plain_loss(model, examples, indices=None):
+    """The mean over all labels, one whole example at a time."""
+    total = count = 0
+    for index in range(len(examples)) if indices is None else indices:
+        tokens = examples[index].sequences[0]
+        ids, trained = torch.tensor(tokens.ids.tolist()), torch.tensor(tokens.trained.tolist())
+        logits = model(input_ids=ids[None]).logits[0]
+        total = total + torch.nn.functional.cross_entropy(
+            logits[:-1][trained[1:]], ids[1:][trained[1:]], reduction="sum"
+        )
+        count += int(trained.sum())
+    return total / count
+
+
+def our_model(config, budget=256, dtype="float32", checkpointing=False, objective=None):
+    """The model, and `Passes` over it. The adapters' second matrices are not zero, so that every gradient counts."""
+    choices = Choices("ddp", 1, dtype, budget, checkpointing, cpu_offload=False, logit_chunk_tokens=16)
+    layout = Layout(Place(), timedelta(minutes=1))
+    model, sharding = build_model(config.recipes, choices, layout, ModelSource(config))
+    torch.manual_seed(1)
+    for name, weight in model.trained_parameters().items():
+        if "lora_B" in name:
+            weight.data.copy_(torch.randn(weight.shape) * 0.05)
+    return model, Passes(model, sharding, layout, objective or NextToken(), choices, lambda: False)
+
+
+def gradients(model):
+    return {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.grad is not None}

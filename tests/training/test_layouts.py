@@ -1,0 +1,76 @@
+"""Every layout gives the run of one process."""
+
+from functools import partial
+
+import pytest
+
+from tests.support.tiny import save_tiny_model
+from tests.training import faults
+from tests.training.harness import train
+
+pytestmark = pytest.mark.slow
+TUNINGS = ["full", "lora", "dora", "qlora"]
+
+
+@pytest.mark.parametrize("tuning", TUNINGS)
+@pytest.mark.parametrize(
+    ("strategy", "processes"),
+    [
+        ("ddp", 2),
+        ("fsdp", 2),
+        ("hsdp", 4),
+        ("fsdp", 3),
+        pytest.param("ddp", 3),
+        pytest.param("hsdp", 2, marks=pytest.mark.full),
+    ],
+)
+def test_strategy_and_tuning(job, undisturbed, tmp_path, strategy, processes, tuning):
+    layout = [f"recipes.trainer.strategy={strategy}", *(["recipes.trainer.shard_size=2"] if strategy == "hsdp" else [])]
+    run = train(tmp_path / "run", [*job, f"tuning={tuning}", *layout], processes)
+    run.assert_same_as(undisturbed(f"tuning={tuning}"))
+    assert run.column("world_size") == [processes] * 6
+    assert run.column("loss")[-1] < run.column("loss")[0] - 0.5
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_ranks_without_an_example_hold_nobody_up(job, undisturbed, tmp_path, strategy):
+    small = "recipes.training.global_batch_size=1", "recipes.training.max_steps=3"
+    run = train(tmp_path / "run", [*job, *small, f"recipes.trainer.strategy={strategy}"], processes=3)
+    run.assert_same_as(undisturbed(*small))
+
+
+@pytest.mark.parametrize(("tuning", "processes"), [("full", 1), ("qlora", 2)])
+def test_offload_and_checkpointing(job, undisturbed, tmp_path, tuning, processes):
+    savings = ["recipes.training.cpu_offload=true", "recipes.training.activation_checkpointing=true"]
+    run = train(tmp_path / "run", [*job, f"tuning={tuning}", *savings], processes)
+    run.assert_same_as(undisturbed(f"tuning={tuning}"))
+    assert "checkpointing on, CPU offload" in run.log
+
+
+@pytest.mark.parametrize(
+    ("tuning", "strategy"), [("full", "ddp"), ("full", "fsdp"), ("dora", "ddp"), ("qlora", "fsdp")]
+)
+def test_bfloat16_is_the_same_to_rounding(job, undisturbed, tmp_path, tuning, strategy):
+    settings = [f"tuning={tuning}", "recipes.model.dtype=bfloat16", f"recipes.trainer.strategy={strategy}"]
+    run = train(tmp_path / "run", [*job, *settings], processes=2).succeeded()
+    exact = undisturbed(f"tuning={tuning}").column("loss")
+    assert run.column("loss") == pytest.approx(exact, abs=0.05)
+    assert run.column("loss") != pytest.approx(exact, abs=1e-5)
+
+
+def test_weights_stream_in_without_any_rank_holding_them_all(tiny_job, tmp_path):
+    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 32}
+    model = save_tiny_model(tmp_path / "model", **shape)
+    whole = (model / "model.safetensors").stat().st_size
+
+    def growth(*overrides):
+        probe = partial(faults.report_memory_of_loading, tmp_path / "growth")
+        train(tmp_path / "run", [*tiny_job, f"recipes.model.name_or_path={model}", "fresh=true", *overrides], 4, probe)
+        (tmp_path / "run" / "state.json").unlink()
+        return max(int(path.read_text()) for path in tmp_path.glob("growth.*")) / whole
+
+    sharded = growth("recipes.trainer.strategy=fsdp")
+    quantised = growth("recipes.trainer.strategy=fsdp", "tuning=qlora")
+    print(f"growth as a share of the model: sharded over 4 {sharded:.2f}, and quantised {quantised:.2f}")
+    assert 0.2 < sharded < 0.5
+    assert quantised < 0.4
