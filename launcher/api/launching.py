@@ -18,12 +18,12 @@ from launcher.backends.protocol import Backend, State
 from launcher.data.reach import check_before_launch, fingerprint
 from launcher.planning.plan import plan_for_launch
 from launcher.recipe.compose import load
-from launcher.recipe.identity import identity, require_same_identity, run_name
+from launcher.recipe.identity import FINGERPRINT, identity, require_same_identity, run_name
 from launcher.recipe.saved import changed, saved_text
 from launcher.recipe.schema import Config
 from launcher.recipe.secrets import plain_variables, resolve_secrets, secret_references
 from launcher.runs.folder import JobRecord, RunFolder
-from launcher.runs.outputs import unused_name
+from launcher.runs.outputs import Outputs, unused_name
 from launcher.support.errors import Refusal
 from launcher.support.files import atomic_folder, write_atomically, write_json
 
@@ -74,9 +74,23 @@ def _write_run_folder(job: Job, files: Files) -> None:
                 write_atomically(scratch / name, content)
 
 
+def _require_own_exp_dir(config: Config, run_identity: dict[str, Any]) -> None:
+    """The job would refuse another run's outputs too, but only after the queue."""
+    outputs = Outputs.of(config)
+    theirs = progress.identity if (progress := outputs.progress()) else None
+    # A job sees data that the launcher may not, and a pod sees other paths: only like can be compared.
+    comparable = (
+        config.cluster.type in ("local", "slurm")
+        and theirs
+        and (FINGERPRINT in theirs) == (FINGERPRINT in run_identity)
+    )
+    if theirs and comparable:
+        require_same_identity(theirs, run_identity, f"The run in {outputs.path}", "recipes.exp_manager.exp_dir")
+
+
 def _checked_job(backend: Backend, config: Config, earlier: JobRecord | None) -> Job:
     unchecked = check_hub_access(config)
-    data = check_before_launch(config)
+    data = check_before_launch(config, launching=True)
     if data is None and config.recipes.technique.name != "script":
         unchecked += ("the data, which the job checks first thing",)
     variables, secret_names = plain_variables(config), tuple(secret_references(config))
@@ -112,6 +126,8 @@ def launch(config: Config, *, swept: Sequence[str] = ()) -> Run:
         config = changed(config, {"recipes.run.fresh_at": folder.config().recipes.run.fresh_at})
     if config.fresh:
         config = changed(config, {"recipes.run.fresh_at": _now()})
+    elif not earlier:
+        _require_own_exp_dir(config, run_identity)
 
     secrets = {} if config.dry_run else resolve_secrets(config)
     job = _checked_job(backend, config, earlier)
@@ -133,9 +149,9 @@ def launch(config: Config, *, swept: Sequence[str] = ()) -> Run:
         _write_run_folder(job, files)
         if config.dry_run:
             return Run(folder, dry=True, unchecked=job.unchecked)
-        submitted = backend.submit(job, secrets)
+        now, submitted = _now(), backend.submit(job, secrets)
         versions = {"hyperlaunch": __version__, "python": platform.python_version()}
-        record = JobRecord(config.cluster.type, submitted.id, _now(), versions, run_identity, submitted.details)
+        record = JobRecord(config.cluster.type, submitted.id, now, versions, run_identity, submitted.details)
         folder.write_record(record)
     return Run(folder, submitted_now=True, unchecked=job.unchecked)
 

@@ -1,51 +1,26 @@
 """The files on this machine that a recipe names, which a job elsewhere needs mounted or sent along."""
 
-import glob
+import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from launcher.data.sources import is_remote, local_files
 from launcher.recipe.keys import flatten
 from launcher.recipe.schema import Config
-from launcher.recipe.schema.base import exists
+from launcher.recipe.schema.base import BUILTIN, exists
+from launcher.recipe.schema.data import matches
+
+logger = logging.getLogger(__name__)
 
 _DATA_KEYS = ("recipes.data.train", "recipes.data.val")
-_SCRIPT_KEYS = ("recipes.technique.entry_script",)
+_SCRIPT_KEY = "recipes.technique.entry_script"
 _TRAINING_KEYS = (*_DATA_KEYS, "recipes.model.name_or_path", "recipes.model.chat_template")
 
 
 def is_within(path: str | Path, folder: str | Path) -> bool:
     return PurePosixPath(path).is_relative_to(folder)
-
-
-@dataclass(frozen=True)
-class LocalInput:
-    key: str  # With the index, in a list.
-    path: Path  # A file, a folder, or a pattern of files.
-
-    @property
-    def root(self) -> Path:
-        """The file or folder itself; of a pattern, the folder that holds all its matches."""
-        return next(path for path in (self.path, *self.path.parents) if exists(str(path)))
-
-    @property
-    def place(self) -> str:
-        """Its path among the inputs that are sent along."""
-        name = self.path.name if self.root == self.path else self.path.relative_to(self.root)
-        return f"{self.key.split('.', 2)[-1]}/{name}"
-
-    def files(self) -> dict[str, Path]:
-        """Each of its files, by its path among the inputs that are sent along."""
-        whole = self.root == self.path
-        base = self.path.parent if whole else self.root
-        matches = [self.path] if whole else map(Path, _matches(str(self.path)))
-        found = sorted(file for match in matches for file in files_under(match))
-        return {f"{self.place.partition('/')[0]}/{file.relative_to(base)}": file for file in found}
-
-
-def _matches(pattern: str) -> list[str]:
-    return glob.glob(pattern, recursive=True)  # noqa: PTH207
 
 
 def files_under(path: Path) -> Iterator[Path]:
@@ -57,16 +32,56 @@ def files_under(path: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in names if not name.startswith("."))
 
 
-def local_inputs(config: Config, *, job_sees: Callable[[str], bool] = lambda _: False) -> list[LocalInput]:
-    """The inputs that exist here, but for those that the job sees at the same path."""
+@dataclass(frozen=True)
+class LocalInput:
+    key: str  # With the index, in a list.
+    path: str  # A file, a folder, or a pattern of files.
+
+    @property
+    def root(self) -> Path:
+        """The file or folder itself; of a pattern, the folder that holds all its matches."""
+        if exists(self.path):
+            return Path(self.path)
+        return Path(os.path.commonpath([Path(match).parent for match in matches(self.path)]))
+
+    @property
+    def place(self) -> str:
+        """Its path among the inputs that are sent along. A pattern's matches become a folder."""
+        return f"{self.key.split('.', 2)[-1]}/{Path(self.path).name if exists(self.path) else 'matches'}"
+
+    def files(self) -> dict[str, Path]:
+        """Each of its files, by its path among the inputs that are sent along."""
+        root, place = self.root, self.place
+        if root.is_file():
+            return {place: root}
+        found = local_files(self.path) or [] if self.key.startswith(_DATA_KEYS) else sorted(files_under(root))
+        if exists(self.path):
+            return {f"{place}/{file.relative_to(root)}": file for file in found}
+        return {f"{place}/{number:06}/{file.name}": file for number, file in enumerate(found)}  # In reading order.
+
+
+def _named_paths(config: Config) -> Iterator[tuple[str, str]]:
+    """Each key that names a path, and not a hub id, a URI or something built in."""
     values = flatten(config.recipes.model_dump(), "recipes.")
-    found = []
-    for key in _SCRIPT_KEYS if config.recipes.technique.name == "script" else _TRAINING_KEYS:
+    for key in (_SCRIPT_KEY,) if config.recipes.technique.name == "script" else _TRAINING_KEYS:
         value = values.get(key)
         named = {f"{key}.{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {key: value}
         for name, text in named.items():
-            if not isinstance(text, str) or job_sees(text):
-                continue
-            if (text.startswith("/") and exists(text)) or (key in _DATA_KEYS and _matches(text)):
-                found.append(LocalInput(name, Path(text).absolute()))
-    return found
+            may_be_relative = text and key in (*_DATA_KEYS, _SCRIPT_KEY) and not text.startswith(BUILTIN)
+            if text and (text.startswith("/") or (may_be_relative and not is_remote(text))):
+                yield name, text
+
+
+def _is_here(key: str, path: str) -> bool:
+    return exists(path) or (key.startswith(_DATA_KEYS) and bool(matches(path)))
+
+
+def local_inputs(config: Config, *, job_sees: Callable[[str], bool] = lambda _: False) -> list[LocalInput]:
+    """The inputs that exist here, but for those that the job sees at the same path."""
+    return [LocalInput(key, path) for key, path in _named_paths(config) if not job_sees(path) and _is_here(key, path)]
+
+
+def warn_of_missing_inputs(config: Config, *, job_sees: Callable[[str], bool], mounts: str) -> None:
+    for key, path in _named_paths(config):
+        if not job_sees(path) and not _is_here(key, path):
+            logger.warning("%s: %s is neither on this machine nor on %s, so the image must have it.", key, path, mounts)

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 
 from launcher.api import Run
 from launcher.backends.protocol import State
+from launcher.cli.plan_view import print_plan_summary
 from launcher.runs.step_line import StepLine
 from launcher.support.errors import Failure
+from launcher.support.files import read_json
 
 
 def _show_with_bar(lines: Iterable[str]) -> None:
@@ -61,6 +63,7 @@ def _require_finished(run: Run) -> None:
 
 
 def _describe_launch(run: Run) -> None:
+    print_plan_summary(read_json(run.folder.plan_file) or {})
     for thing in run.unchecked:
         print(f"Not checked: {thing}.")
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -76,11 +77,20 @@ def _check_cluster(job: Job, cluster: K8s, api: JobApi) -> Job:
     return job
 
 
+def _check_texts(job: Job, cluster: K8s) -> None:
+    """Helm and the API server read JSON as YAML, which changes or rejects these control characters."""
+    for section, texts in (("env_vars", job.env), ("cluster.annotations", cluster.annotations)):
+        for name, text in texts.items():
+            if found := re.search("[\x7f-\x9f]", text):
+                raise Refusal(f"{section}.{name}: Helm cannot carry the control character {found[0]!a}. Remove it.")
+
+
 class K8sBackend(Backend):
     def preflight(self, job: Job) -> Job:
         cluster, image = _cluster(job), job.config.container
         job, storage = check_image(job), storage_of(job, cluster)
         check_storage(job, cluster, storage)
+        _check_texts(job, cluster)
         if image is None:
             job.refuse_unless_dry(f"container: pods need an image with Python and torch, such as {FITTING_IMAGE}.")
         elif cluster.use_hyperpod_pytorch_job and (torch_version_of(image) or (0, 0)) >= _TOO_NEW_FOR_HYPERPOD:

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 
-from launcher.backends.inputs import LocalInput, is_within, local_inputs
+from launcher.backends.inputs import LocalInput, is_within, local_inputs, warn_of_missing_inputs
 from launcher.backends.job import Job
 from launcher.recipe.saved import changed
 from launcher.recipe.schema import Config
@@ -54,6 +54,7 @@ def storage_of(job: Job, cluster: K8s) -> Storage:
 
 def check_storage(job: Job, cluster: K8s, storage: Storage) -> None:
     recipe = job.config.recipes
+    warn_of_missing_inputs(job.config, job_sees=partial(is_mounted, cluster), mounts="a volume of the pods")
     for found in storage.too_large:
         job.refuse_unless_dry(
             f"{found.key}: {found.path} is on no volume of the pods, and only {MOST_INPUT_BYTES // 1024} KiB can "

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from datetime import datetime
 from importlib.util import find_spec
 
 from launcher.backends.fetching import copy_from_exp_dir
@@ -97,7 +98,11 @@ def _ended(folder: RunFolder, record: JobRecord, state: str, reason: str) -> Sta
     if exit_status == str(EXIT_STOPPED):
         return Status(State.STOPPED, "it stopped on a signal")
     if exit_status:
-        failure = folder.outputs().failure()
+        outputs = folder.outputs()
+        failure = outputs.failure()
+        # A job that failed before its entry point leaves an earlier attempt's file in place.
+        if failure and outputs.failure_file.stat().st_mtime < datetime.fromisoformat(record.submitted_at).timestamp():
+            failure = None
         return Status(State.FAILED, describe_failure(failure) if failure else f"exit status {exit_status}")
     if not state:
         return Status(State.STOPPED, "Slurm has forgotten the job, which was cancelled or killed")

@@ -79,6 +79,12 @@ def _directive(option: str) -> str:
     return name + equals + '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
 
+def _shell_word(value: object) -> str:
+    word = shlex.quote(str(value))
+    # The shell needs no quotes for these, but shellcheck takes them for slips.
+    return f"'{word}'" if word == str(value) and ("," in word or word.startswith("=")) else word
+
+
 def _python(job: Job, cluster: Slurm) -> str:
     if cluster.venv:
         return f"{absolute(cluster.venv)}/bin/python"
@@ -113,6 +119,6 @@ def render(job: Job, cluster: Slurm) -> Files:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    jinja.filters["quote"] = lambda value: shlex.quote(str(value))
+    jinja.filters["quote"] = _shell_word
     scripts: Files = {name: jinja.get_template(f"{name}.j2").render(values) for name in (BATCH_SCRIPT, "node.sh")}
     return scripts | inside("job", job_files(job, job.config))

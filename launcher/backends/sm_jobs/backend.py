@@ -13,12 +13,13 @@ from typing import Any
 from launcher.backends.bundle import inside, job_files
 from launcher.backends.fetching import FETCHED, arriving, unpack
 from launcher.backends.images import check_image
+from launcher.backends.inputs import warn_of_missing_inputs
 from launcher.backends.job import Files, Job
 from launcher.backends.protocol import Backend, Status, Submitted
 from launcher.backends.sm_jobs import lookups
 from launcher.backends.sm_jobs.aws import client, error_code, explained, require_packages, session_for
 from launcher.backends.sm_jobs.following import log_lines, status_of
-from launcher.backends.sm_jobs.layout import CHANNELS, Layout, layout_of
+from launcher.backends.sm_jobs.layout import CHANNELS, Layout, is_on_channel, layout_of
 from launcher.backends.sm_jobs.limits import check_instance_type, check_limits
 from launcher.backends.sm_jobs.request import request_for
 from launcher.backends.sm_jobs.trainer import create_training_job
@@ -116,12 +117,13 @@ class SmJobsBackend(Backend):
         if recipe.node_range[0] != recipe.node_range[1]:
             raise Refusal("recipes.elastic_policy: a training job has a fixed number of hosts. Use Slurm or EKS.")
         job = _with_account(check_image(job), lookups.placeholders(job, settings), "<random>")
+        warn_of_missing_inputs(job.config, job_sees=is_on_channel, mounts=f"a channel under {CHANNELS}")
         for key in ("exp_dir", "checkpoint_dir"):
             given, used = (getattr(r.exp_manager, key) for r in (recipe, job.looked_up["layout"].job_side.recipes))
             if given and given != used:
                 logger.warning("recipes.exp_manager.%s has no effect: %s would vanish with the job.", key, given)
         if job.config.dry_run:
-            return job.not_checking("the role, bucket, image and quota; request.json marks what a launch looks up <so>")
+            return job.not_checking("the role, bucket, image and quota; a <value> in launch/ is looked up at launch")
         require_packages("boto3", "sagemaker")
         session = session_for(settings.region)
         with explained():

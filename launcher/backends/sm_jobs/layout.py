@@ -18,6 +18,10 @@ FILE_SYSTEM_CHANNEL = "file_system"
 _OUTPUTS = "/opt/ml/output/run"
 
 
+def is_on_channel(path: str) -> bool:
+    return is_within(path, CHANNELS)
+
+
 def is_on_file_system(path: str) -> bool:
     return is_within(path, f"{CHANNELS}/{FILE_SYSTEM_CHANNEL}")
 
@@ -47,7 +51,7 @@ def layout_of(job: Job, settings: TrainingJobSettings, output_path: str, name: s
             base = Path(source) if Path(source).is_dir() else Path(source).parent
             uploads |= {f"{channels[channel]}{path.relative_to(base)}": path for path in files_under(Path(source))}
     paths = {}
-    for found in local_inputs(job.config, job_sees=lambda path: is_within(path, CHANNELS)):
+    for found in local_inputs(job.config, job_sees=is_on_channel):
         prefix = channels[LOCAL_CHANNEL] = f"{root}/{name}/input/{LOCAL_CHANNEL}/"
         uploads |= {prefix + place: path for place, path in found.files().items()}
         paths[found.key] = f"{CHANNELS}/{LOCAL_CHANNEL}/{found.place}"

@@ -37,7 +37,7 @@ def _setting_problems(settings: TrainingJobSettings) -> Iterator[str]:
         yield from _too_long(f"{_KEY}.tags.{key}", value, 256)
         legal = all(c in "_.:/=+-@" or unicodedata.category(c)[0] in "LZN" for c in key + value)
         if not key or not legal or key.lower().startswith("aws:"):
-            yield f"{_KEY}.tags.{key}: a tag has only letters, digits, spaces and _.:/=+-@, and does not start with aws:."
+            yield f"{_KEY}.tags.{key}: a tag has only letters, digits, spaces and _.:/=+-@, and no aws: prefix."
     for name in ("subnets", "security_group_ids"):
         for value in getattr(settings, name):
             if not re.fullmatch(r"[-0-9a-zA-Z]{1,32}", value):

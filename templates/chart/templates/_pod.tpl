@@ -1,6 +1,6 @@
-{{/* Any value on one line, so that no text can change the document. JSON leaves two characters that YAML does not. */}}
+{{/* Any value on one line, so that no text can change the document. */}}
 {{- define "literal" -}}
-{{ toJson . | replace "\u0085" "\\u0085" | replace "\u007f" "\\u007f" }}
+{{ toJson . }}
 {{- end }}
 
 {{- define "metadata" -}}
@@ -24,11 +24,14 @@ spec:
       imagePullPolicy: {{ .Values.pullPolicy }}
       command: {{ include "literal" .Values.command }}
       terminationMessagePolicy: FallbackToLogsOnError
+      {{- if or .Values.elastic .Values.env .Values.secretVariables }}
       env:
+        {{- if .Values.elastic }}
         - name: PET_LOCAL_ADDR
           valueFrom:
             fieldRef:
               fieldPath: status.podIP
+        {{- end }}
         {{- range .Values.env }}
         - name: {{ quote .name }}
           value: {{ include "literal" .value }}
@@ -40,6 +43,7 @@ spec:
               name: {{ $.Values.name }}
               key: {{ quote . }}
         {{- end }}
+      {{- end }}
       {{- with .Values.devices }}
       resources:
         requests: {{ toJson . }}

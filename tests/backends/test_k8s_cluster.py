@@ -1,0 +1,278 @@
+"""Charts on a real API server, installed with real Helm. The tests play the operator and the kubelet."""
+
+import json
+import os
+import shutil
+import signal
+import threading
+from contextlib import contextmanager
+
+import pytest
+import yaml
+
+from launcher.backends.protocol import State
+from tests.backends import settings, stand_in_node
+from tests.backends.helpers import (
+    CPU_NODES,
+    TOKEN,
+    assert_nowhere_under,
+    assert_same_losses,
+    awkward_variables,
+    calls_of,
+    recording_program,
+    run_at,
+    variable_overrides,
+    write_program,
+)
+from tests.backends.services import output_of
+from tests.backends.stand_in_node import bare_pods, create, get, set_condition, set_status, start_container
+from tests.support.helpers import assert_golden, free_port, shared, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("kubernetes")]
+JOB = ["cluster=k8s", *CPU_NODES, "recipes.trainer.num_nodes=2", f"container={settings.IMAGE}", "recipes.run.name=job"]
+SCRIPT = [*JOB, "technique=script"]
+STRICTLY = ["--dry-run=server", "--validate=strict"]
+VARIANTS = {
+    "pytorchjob": settings.K8S,
+    "pytorchjob_elastic": [*settings.K8S, *settings.ELASTIC],
+    "hyperpod": [*settings.K8S, *settings.HYPERPOD],
+    "hyperpod_elastic": [*settings.K8S, *settings.HYPERPOD, *settings.ELASTIC],
+    "defaults": ["cluster=k8s"],
+}
+
+
+@pytest.fixture
+def claim(tmp_path):
+    """Overrides that mount a claim, whose files are this machine's at the same path."""
+    if get("pvc", "shared") is None:
+        spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+        create({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "shared"}, "spec": spec})
+    return [f"cluster.persistent_volume_claims=[{{claimName: shared, mountPath: {tmp_path / 'volume'}}}]"]
+
+
+def install(cli, tmp_path, *overrides, kind="pytorchjob"):
+    result = cli(*overrides)
+    assert result.status == 0, result.err
+    run = run_at(tmp_path, "job")
+    return run, get(kind, run.folder.record().id)
+
+
+def rendered(cli, tmp_path, overrides):
+    result = cli(*overrides, "technique=script", "recipes.run.name=job", "dry_run=true", f"env_vars.HF_TOKEN={TOKEN}")
+    assert result.status == 0, result.err
+    return output_of("helm", "template", "job", tmp_path / "results/job/launch/chart")
+
+
+def place_pods(job):
+    names = []
+    for pod in bare_pods(job):
+        create({**pod, "spec": {**pod["spec"], "nodeName": stand_in_node.NODE}})
+        names.append(pod["metadata"]["name"])
+    return names
+
+
+def container_state(pod, phase, **state):
+    status = {"name": "pytorch", "image": "i", "imageID": "", "ready": False, "restartCount": 0, "state": state}
+    set_status("pod", pod, phase=phase, containerStatuses=[status])
+
+
+@contextmanager
+def reader_pod_starts(shims):
+    """Marks the pod that `fetch` creates as running, and runs what it is asked to execute on this machine."""
+    real, seen = shutil.which("kubectl"), []
+    write_program(
+        shims / "kubectl",
+        "import os, sys\ncommand = sys.argv[sys.argv.index('--') + 1:]\nos.execvp(command[0], command)",
+    )
+
+    def start():
+        def readers():
+            return [name for name in output_of(real, "get", "pods", "-o", "name").split() if "-fetch-" in name]
+
+        [name] = wait_until(readers, "the reader pod", 60)
+        seen.append(json.loads(output_of(real, "get", name, "-o", "json")))
+        output_of(real, "patch", name, "--subresource=status", "--type=merge", "-p", '{"status":{"phase":"Running"}}')
+
+    thread = threading.Thread(target=start)
+    thread.start()
+    yield seen
+    thread.join()
+    (shims / "kubectl").unlink()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_server_accepts_each_chart_strictly(cli, tmp_path, variant):
+    shared("crds")
+    manifests = rendered(cli, tmp_path, VARIANTS[variant])
+    assert output_of("kubectl", "create", *STRICTLY, "-f", "-", text=manifests).count("created") == 2
+    _, job = yaml.safe_load_all(manifests)
+    for pod in bare_pods(job):
+        create(pod, *STRICTLY)
+    job["spec"]["nprocsPerNode"] = "8"
+    with pytest.raises(AssertionError, match="unknown field"):
+        create(job, *STRICTLY)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_golden_manifests(cli, tmp_path, variant):
+    _, job = yaml.safe_load_all(rendered(cli, tmp_path, VARIANTS[variant]))
+    assert_golden(f"backends/k8s_{variant}.yaml", yaml.safe_dump(job).replace(job["metadata"]["name"], "NAME"))
+
+
+def test_the_pods_command_trains_on_two_nodes_and_fetch_brings_the_model(
+    cli, tmp_path, claim, shims, long_job, local_metrics, tiny_model
+):
+    run, job = install(cli, tmp_path, *JOB, *long_job, *claim)
+    place = {"PET_NNODES": "2", "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
+    place |= {"PET_NPROC_PER_NODE": job["spec"]["nprocPerNode"], "WORLD_SIZE": "2"}
+    assert str(tiny_model) not in (run.folder.launch_dir / "chart/files/recipe.yaml").read_text()
+    containers = [
+        start_container(pod, tmp_path, **place, PET_NODE_RANK=str(rank), RANK=str(rank))
+        for rank, pod in enumerate(bare_pods(job))
+    ]
+    for container in containers:
+        log, _ = container.communicate()
+        assert container.returncode == 0, log
+    set_condition(job, "Succeeded")
+
+    assert run.metrics() == []
+    with reader_pod_starts(shims) as readers:
+        assert cli("fetch", "job").status == 0
+    assert_same_losses(run.metrics(), local_metrics)
+    assert (run.folder.path / "model/adapter_model.safetensors").is_file()
+    assert readers[0]["spec"]["volumes"] == [{"name": "claim-0", "persistentVolumeClaim": {"claimName": "shared"}}]
+    assert get("pod", readers[0]["metadata"]["name"]) is None
+
+
+def test_a_stopped_pod_exits_so_that_it_is_replaced_and_a_failed_one_says_why(cli, tmp_path, claim):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os, sys, time\nprint('ready', flush=True)\nsys.exit(3) if 'FAIL' in os.environ else time.sleep(600)"
+    )
+    _, job = install(
+        cli, tmp_path, *SCRIPT, *claim, "recipes.trainer.num_nodes=1", f"recipes.technique.entry_script={script}"
+    )
+    script.unlink()  # It travels with the job.
+    [pod] = bare_pods(job)
+
+    container = start_container(pod, tmp_path)
+    assert any("ready" in line for line in container.stdout)
+    container.send_signal(signal.SIGTERM)
+    container.communicate()
+    assert container.returncode == 143
+
+    container = start_container(pod, tmp_path, FAIL="1")
+    container.communicate()
+    assert container.returncode == 3
+    assert "exited with status 3" in (tmp_path / pod["metadata"]["name"] / "termination-log").read_text()
+
+
+def test_a_hyperpod_job_installs_and_its_pod_starts_hyperpodrun(cli, tmp_path, shims):
+    run, job = install(cli, tmp_path, *SCRIPT, *settings.HYPERPOD, kind="hyperpodpytorchjob")
+    agent = recording_program(shims / "hyperpodrun")
+    installed = tmp_path / "site/hyperpod_elastic_agent-1.1.dist-info"
+    installed.mkdir(parents=True)
+    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: hyperpod-elastic-agent\nVersion: 1.1\n")
+    path = os.pathsep.join([os.environ["PYTHONPATH"].split(os.pathsep)[0], str(installed.parent)])
+    container = start_container(bare_pods(job)[0], tmp_path, PYTHONPATH=path, PIP_NO_INDEX="1")
+    log, _ = container.communicate()
+    assert container.returncode == 0, log
+    assert {"--nnodes=2", "--nproc-per-node=1"} < set(calls_of(agent)[0]["arguments"])
+    set_condition(job, "Completed")
+    assert run.status().state is State.FINISHED
+
+
+def test_status_and_logs_follow_a_job_to_its_failure_and_resume_replaces_it(cli, tmp_path):
+    run, job = install(cli, tmp_path, *SCRIPT)
+    assert run.status().state is State.PENDING
+    with stand_in_node.kubelet(tmp_path) as logs:
+        master, worker = place_pods(job)
+        container_state(worker, "Pending", waiting={"reason": "ImagePullBackOff", "message": "no such tag"})
+        assert run.status().reason == "ImagePullBackOff: no such tag"
+        assert cli("logs", "job").out == ""
+
+        set_condition(job, "Running")
+        logs[master], logs[worker] = (
+            "2030-01-01T00:00:01Z one\n2030-01-01T00:00:03Z three\n",
+            "2030-01-01T00:00:02Z two\n",
+        )
+        following = run.logs(follow=True)
+        assert [next(following) for _ in range(3)] == ["[master-0] one", "[worker-0] two", "[master-0] three"]
+        assert "already" in cli(*SCRIPT).out
+
+        logs[master] += "2030-01-01T00:00:03Z three\n2030-01-01T00:00:04Z four\n"
+        for pod, second, message in ((master, 9, "lost a peer"), (worker, 5, "the real error")):
+            ended = {"exitCode": 1, "message": message, "finishedAt": f"2030-01-01T00:00:0{second}Z"}
+            container_state(pod, "Failed", terminated=ended)
+        set_condition(job, "Failed", "a replica failed")
+        assert list(following) == ["[master-0] three", "[master-0] four"]
+    assert (run.status().state, run.status().reason) == (State.FAILED, "the real error")
+
+    assert cli("resume", "job").status == 0
+    assert get("pytorchjob", job["metadata"]["name"]) is None
+    assert get("pytorchjob", run.folder.record().id)
+    assert run.status().state is State.PENDING
+    assert "[worker-0] two" in cli("logs", "job").out
+
+
+def test_the_token_is_a_secret_outside_helm_and_cancel_removes_everything(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    run, job = install(cli, tmp_path, *SCRIPT)
+    name = job["metadata"]["name"]
+    assert stand_in_node.variables_of(bare_pods(job)[0]) == {"HF_TOKEN": TOKEN}
+    assert get("secret", name)["metadata"]["ownerReferences"][0]["uid"] == job["metadata"]["uid"]
+    assert TOKEN not in output_of("helm", "get", "all", name)
+    assert_nowhere_under(run.folder.path, TOKEN)
+
+    assert cli("cancel", "job").status == 0
+    assert run.status().state is State.STOPPED
+    assert [get(kind, name) for kind in ("pytorchjob", "configmap", "secret")] == [None, None, None]
+    assert "on no volume" in cli("fetch", "job").err
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_awkward_text_arrives_unchanged(cli, tmp_path, claim, seed):
+    texts, labels = awkward_variables(seed), {"a": "y", "b": "1e3", "c": "007", "d": "null", "e": "", "f": "0o17"}
+    mount = "/it's a {{ $(path) }} #1"
+    _, job = install(
+        cli,
+        tmp_path,
+        *SCRIPT,
+        *claim,
+        f"cluster.persistent_volume_claims.0.mountPath={mount}",
+        *variable_overrides(texts),
+        *(f"cluster.annotations.{name}={text}" for name, text in texts.items()),
+        *(f"cluster.custom_labels.{name}={text}" for name, text in labels.items()),
+    )
+    pod = json.loads(create(bare_pods(job)[0], *STRICTLY, "-o", "json"))
+    assert stand_in_node.variables_of(pod) == texts
+    assert pod["metadata"]["annotations"] == texts
+    assert labels.items() <= pod["metadata"]["labels"].items()
+    assert mount in [entry["mountPath"] for entry in pod["spec"]["containers"][0]["volumeMounts"]]
+
+
+def test_the_largest_chart_that_is_accepted_installs(cli, tmp_path):
+    script = tmp_path / "script.py"
+    for kib in range(400, 0, -10):
+        script.write_bytes(os.urandom(kib * 1024))
+        if (result := cli(*SCRIPT, f"recipes.technique.entry_script={script}")).status != 2:
+            break
+        assert "Helm release" in result.err
+    assert result.status == 0, result.err
+    assert 50 <= kib < 400, "the code leaves too little room, or the limit is not checked"
+
+
+def test_what_the_cluster_lacks_is_reported(cli, claim):
+    absent_claim = cli(*SCRIPT, *claim, "cluster.persistent_volume_claims.0.claimName=absent")
+    assert (absent_claim.status, "has no claim absent" in absent_claim.err) == (2, True)
+    absent_context = cli(*SCRIPT, "cluster.kube_context=absent")
+    assert (absent_context.status, "cluster.kube_context" in absent_context.err) == (2, True)
+    absent_namespace = cli(*SCRIPT, "cluster.namespace=absent")
+    assert (absent_namespace.status, 'namespaces "absent" not found' in absent_namespace.err) == (1, True)
+
+
+def test_a_job_that_outlived_its_folder_does_not_block_the_next(cli, tmp_path):
+    run, first = install(cli, tmp_path, *SCRIPT)
+    shutil.rmtree(run.folder.path)
+    _, second = install(cli, tmp_path, *SCRIPT)
+    assert first["metadata"]["name"] != second["metadata"]["name"]

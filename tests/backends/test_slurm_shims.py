@@ -1,0 +1,124 @@
+"""The Slurm scripts against stand-ins, for what the test cluster lacks: containers, HyperPod, a long memory."""
+
+import os
+import subprocess
+
+import pytest
+
+from launcher.backends.protocol import State
+from launcher.support.errors import Failure
+from tests.backends import settings
+from tests.backends.helpers import (
+    TOKEN,
+    awkward_variables,
+    calls_of,
+    recording_program,
+    run_at,
+    variable_overrides,
+    with_own_opt,
+    write_program,
+)
+from tests.backends.services import output_of, require
+
+JOB = ["cluster=slurm", "technique=script", "recipes.run.name=job", "recipes.trainer.num_nodes=2"]
+STEP = {"SLURM_JOB_ID": "10007", "SLURM_PROCID": "1", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "a,b"}
+
+
+def rendered(cli, tmp_path, *overrides):
+    result = cli(*JOB, "dry_run=true", *overrides)
+    assert result.status == 0, result.err
+    return tmp_path / "results/job/launch"
+
+
+def run_node(launch, **variables):
+    output_of("bash", launch / "node.sh", launch / "exit", env=STEP | variables)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("gpu7", "gpu7"), ("ip-10-1-[08-12,17],b", "ip-10-1-08"), ("r[2-3]n[01,04]", "r2n01"), ("a,b[1-2]", "a")],
+)
+def test_the_rendezvous_host_is_the_steps_first_node(cli, tmp_path, nodes, first):
+    python = recording_program(tmp_path / "venv/bin/python")
+    run_node(rendered(cli, tmp_path, f"cluster.venv={tmp_path}/venv"), SLURM_STEP_NODELIST=nodes)
+    place = {name: value for name, value in calls_of(python)[0]["env"].items() if name.startswith("PET_")}
+    assert place == {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": first, "PET_MASTER_PORT": "20007"}
+
+
+def test_docker_gets_values_by_name_and_runs_the_commands_before_the_job(cli, tmp_path, shims):
+    then = f"""
+        if sys.argv[1] == "run":
+            command = sys.argv[sys.argv.index({settings.IMAGE!r}) + 1:]
+            os.execvp(command[0], command)
+    """
+    docker, python = recording_program(shims / "docker", then), recording_program(shims / "python3")
+    variables = awkward_variables(3)
+    launch = rendered(
+        cli,
+        tmp_path,
+        f"container={settings.IMAGE}",
+        "cluster.slurm_docker_cfg.post_launch_commands.0=export MARK='set up'",
+        f"env_vars.HF_TOKEN={TOKEN}",
+        *variable_overrides(variables),
+    )
+    run_node(launch, HF_TOKEN=TOKEN, SLURM_STEP_GPUS="0,1")
+
+    call = calls_of(docker)[-1]
+    by_name = [argument.removeprefix("--env=") for argument in call["arguments"] if argument.startswith("--env=")]
+    assert (variables | {"HF_TOKEN": TOKEN}).items() <= {name: call["env"][name] for name in by_name}.items()
+    assert {'--gpus="device=0,1"', f"--volume={launch.parent}:{launch.parent}"} < set(call["arguments"])
+    assert TOKEN not in str(call["arguments"])
+    assert calls_of(python)[0]["env"]["MARK"] == "set up"
+    require("shellcheck")
+    output_of("shellcheck", launch / "node.sh")
+
+
+@pytest.mark.parametrize("on_hyperpod", [False, True])
+def test_srun_gets_pyxis_options_and_auto_resume_only_on_hyperpod(cli, tmp_path, shims, on_hyperpod):
+    srun = recording_program(shims / "srun")
+    launch = rendered(cli, tmp_path, f"container={settings.IMAGE}", "cluster.container_runtime=pyxis")
+    if on_hyperpod:
+        (tmp_path / "opt/sagemaker_cluster").mkdir(parents=True)
+    subprocess.run(with_own_opt(tmp_path / "opt", ["bash", launch / "job.sbatch"]), env=os.environ | STEP, check=True)
+    arguments = calls_of(srun)[0]["arguments"]
+    assert f"--container-image={settings.IMAGE.replace('/', '#')}" in arguments
+    assert ("--auto-resume=1" in arguments) == on_hyperpod
+
+
+@pytest.fixture
+def submitted(cli, tmp_path, shims):
+    """On a Slurm that manages no GPUs, keeps no accounts and has forgotten the job."""
+    recording_program(shims / "sbatch", "print('41;cluster')")
+    write_program(shims / "sinfo", "print('GRES\\n(null)')")
+    write_program(shims / "squeue", "import sys; sys.exit('slurm_load_jobs error: Invalid job id specified')")
+    write_program(shims / "sacct", "import sys; sys.exit('accounting storage is disabled')")
+    result = cli(*JOB)
+    assert "does not manage GPUs" in result.err
+    return run_at(tmp_path, "job")
+
+
+def test_no_gpus_are_asked_of_a_slurm_that_manages_none(submitted):
+    assert "--gpus-per-node" not in (submitted.folder.launch_dir / "job.sbatch").read_text()
+
+
+@pytest.mark.parametrize(
+    ("status", "state"), [("0", "finished"), ("75", "stopped"), ("7", "failed"), (None, "stopped")]
+)
+def test_the_state_outlives_slurms_memory(submitted, status, state):
+    if status:
+        (submitted.folder.logs_dir / "exit-41").write_text(f"{status}\n")
+    assert submitted.status().state == state
+
+
+def test_accounting_tells_of_a_job_that_left_no_status(submitted, shims):
+    write_program(shims / "sacct", "print('OUT_OF_MEMORY')")
+    assert (submitted.status().state, "host memory" in submitted.status().reason) == (State.FAILED, True)
+
+
+def test_a_silent_controller_is_not_taken_for_an_ended_job(cli, submitted, shims):
+    write_program(shims / "squeue", "import sys; sys.exit('Unable to contact slurm controller')")
+    with pytest.raises(Failure, match="Unable to contact"):
+        submitted.status()
+    assert cli(*JOB).status == 1
+    assert len(calls_of(shims / "sbatch")) == 1
+    assert cli("status", "--json").json()[0]["state"] == "unknown"

@@ -1,0 +1,69 @@
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  labels:
+    hyperlaunch/job: NAME
+  name: NAME
+  namespace: default
+spec:
+  nprocPerNode: '8'
+  pytorchReplicaSpecs:
+    Master:
+      replicas: 1
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels:
+            hyperlaunch/job: NAME
+        spec:
+          containers:
+          - command:
+            - python3
+            - /opt/hyperlaunch/start.py
+            env:
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  key: HF_TOKEN
+                  name: NAME
+            image: <container>
+            imagePullPolicy: Always
+            name: pytorch
+            resources:
+              limits:
+                nvidia.com/gpu: 8
+              requests:
+                nvidia.com/gpu: 8
+            terminationMessagePolicy: FallbackToLogsOnError
+            volumeMounts:
+            - mountPath: /opt/hyperlaunch
+              name: job
+              readOnly: true
+            - mountPath: /dev/shm
+              name: shm
+          terminationGracePeriodSeconds: 120
+          tolerations:
+          - effect: NoSchedule
+            key: nvidia.com/gpu
+            operator: Exists
+          volumes:
+          - configMap:
+              items:
+              - key: start.py
+                path: start.py
+              - key: node_packages.py
+                path: node_packages.py
+              - key: start.json
+                path: start.json
+              - key: recipe.yaml
+                path: recipe.yaml
+              - key: code.tar.gz
+                path: code.tar.gz
+              name: NAME
+            name: job
+          - emptyDir:
+              medium: Memory
+            name: shm
+  runPolicy:
+    backoffLimit: 5
+    cleanPodPolicy: Running

@@ -1,0 +1,261 @@
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  annotations:
+    note: it's {{ not }} a $(template)
+  labels:
+    example.com/team: '007'
+    hyperlaunch/job: NAME
+    kueue.x-k8s.io/queue-name: team-queue
+  name: NAME
+  namespace: default
+spec:
+  nprocPerNode: '8'
+  pytorchReplicaSpecs:
+    Master:
+      replicas: 1
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          annotations:
+            note: it's {{ not }} a $(template)
+          labels:
+            example.com/team: '007'
+            hyperlaunch/job: NAME
+            kueue.x-k8s.io/queue-name: team-queue
+        spec:
+          affinity:
+            nodeAffinity:
+              preferredDuringSchedulingIgnoredDuringExecution:
+              - preference:
+                  matchExpressions:
+                  - key: health
+                    operator: In
+                    values:
+                    - good
+                weight: 7
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:
+                - matchExpressions:
+                  - key: zone
+                    operator: In
+                    values:
+                    - a
+                    - b
+                  - key: pool
+                    operator: In
+                    values:
+                    - gpu
+                  - key: node.kubernetes.io/instance-type
+                    operator: In
+                    values:
+                    - p5.48xlarge
+                    - ml.p5.48xlarge
+          containers:
+          - command:
+            - python3
+            - /opt/hyperlaunch/start.py
+            env:
+            - name: FI_PROVIDER
+              value: efa
+            - name: FI_EFA_USE_HUGE_PAGE
+              value: '0'
+            - name: NCCL_SOCKET_IFNAME
+              value: ^lo,docker,veth
+            - name: NCCL_DEBUG
+              value: WARN
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  key: HF_TOKEN
+                  name: NAME
+            image: 123456789012.dkr.ecr.us-west-2.amazonaws.com/trainer:torch2.11
+            imagePullPolicy: IfNotPresent
+            name: pytorch
+            resources:
+              limits:
+                nvidia.com/gpu: 8
+                vpc.amazonaws.com/efa: 32
+              requests:
+                nvidia.com/gpu: 8
+                vpc.amazonaws.com/efa: 32
+            securityContext:
+              capabilities:
+                add:
+                - IPC_LOCK
+            terminationMessagePolicy: FallbackToLogsOnError
+            volumeMounts:
+            - mountPath: /opt/hyperlaunch
+              name: job
+              readOnly: true
+            - mountPath: /dev/shm
+              name: shm
+            - mountPath: /data
+              name: claim-0
+            - mountPath: /scratch
+              name: host-0-nvme-1
+          dnsPolicy: ClusterFirstWithHostNet
+          hostNetwork: true
+          imagePullSecrets:
+          - name: registry
+          priorityClassName: system-cluster-critical
+          serviceAccountName: trainer
+          terminationGracePeriodSeconds: 120
+          tolerations:
+          - effect: NoSchedule
+            key: nvidia.com/gpu
+            operator: Exists
+          - effect: NoSchedule
+            key: dedicated
+            operator: Equal
+            value: research
+          volumes:
+          - configMap:
+              items:
+              - key: start.py
+                path: start.py
+              - key: node_packages.py
+                path: node_packages.py
+              - key: start.json
+                path: start.json
+              - key: recipe.yaml
+                path: recipe.yaml
+              - key: code.tar.gz
+                path: code.tar.gz
+              name: NAME
+            name: job
+          - emptyDir:
+              medium: Memory
+            name: shm
+          - name: claim-0
+            persistentVolumeClaim:
+              claimName: fsx-claim
+          - hostPath:
+              path: /opt/dlami/nvme
+              type: Directory
+            name: host-0-nvme-1
+    Worker:
+      replicas: 1
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          annotations:
+            note: it's {{ not }} a $(template)
+          labels:
+            example.com/team: '007'
+            hyperlaunch/job: NAME
+            kueue.x-k8s.io/queue-name: team-queue
+        spec:
+          affinity:
+            nodeAffinity:
+              preferredDuringSchedulingIgnoredDuringExecution:
+              - preference:
+                  matchExpressions:
+                  - key: health
+                    operator: In
+                    values:
+                    - good
+                weight: 7
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:
+                - matchExpressions:
+                  - key: zone
+                    operator: In
+                    values:
+                    - a
+                    - b
+                  - key: pool
+                    operator: In
+                    values:
+                    - gpu
+                  - key: node.kubernetes.io/instance-type
+                    operator: In
+                    values:
+                    - p5.48xlarge
+                    - ml.p5.48xlarge
+          containers:
+          - command:
+            - python3
+            - /opt/hyperlaunch/start.py
+            env:
+            - name: FI_PROVIDER
+              value: efa
+            - name: FI_EFA_USE_HUGE_PAGE
+              value: '0'
+            - name: NCCL_SOCKET_IFNAME
+              value: ^lo,docker,veth
+            - name: NCCL_DEBUG
+              value: WARN
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  key: HF_TOKEN
+                  name: NAME
+            image: 123456789012.dkr.ecr.us-west-2.amazonaws.com/trainer:torch2.11
+            imagePullPolicy: IfNotPresent
+            name: pytorch
+            resources:
+              limits:
+                nvidia.com/gpu: 8
+                vpc.amazonaws.com/efa: 32
+              requests:
+                nvidia.com/gpu: 8
+                vpc.amazonaws.com/efa: 32
+            securityContext:
+              capabilities:
+                add:
+                - IPC_LOCK
+            terminationMessagePolicy: FallbackToLogsOnError
+            volumeMounts:
+            - mountPath: /opt/hyperlaunch
+              name: job
+              readOnly: true
+            - mountPath: /dev/shm
+              name: shm
+            - mountPath: /data
+              name: claim-0
+            - mountPath: /scratch
+              name: host-0-nvme-1
+          dnsPolicy: ClusterFirstWithHostNet
+          hostNetwork: true
+          imagePullSecrets:
+          - name: registry
+          priorityClassName: system-cluster-critical
+          serviceAccountName: trainer
+          terminationGracePeriodSeconds: 120
+          tolerations:
+          - effect: NoSchedule
+            key: nvidia.com/gpu
+            operator: Exists
+          - effect: NoSchedule
+            key: dedicated
+            operator: Equal
+            value: research
+          volumes:
+          - configMap:
+              items:
+              - key: start.py
+                path: start.py
+              - key: node_packages.py
+                path: node_packages.py
+              - key: start.json
+                path: start.json
+              - key: recipe.yaml
+                path: recipe.yaml
+              - key: code.tar.gz
+                path: code.tar.gz
+              name: NAME
+            name: job
+          - emptyDir:
+              medium: Memory
+            name: shm
+          - name: claim-0
+            persistentVolumeClaim:
+              claimName: fsx-claim
+          - hostPath:
+              path: /opt/dlami/nvme
+              type: Directory
+            name: host-0-nvme-1
+  runPolicy:
+    backoffLimit: 10
+    cleanPodPolicy: All

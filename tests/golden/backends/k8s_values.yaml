@@ -1,0 +1,107 @@
+"name": "job-ENDING"
+"namespace": "default"
+"hyperpod": false
+"nodes": 2
+"processes": 8
+"elastic": {}
+"restartPolicy": "ExitCode"
+"maxRestarts": 5
+"cleanPodPolicy": "All"
+"labels":
+  "example.com/team": "007"
+  "kueue.x-k8s.io/queue-name": "team-queue"
+  "hyperlaunch/job": "job-ENDING"
+"annotations":
+  "note": "it's {{ not }} a $(template)"
+"image": "123456789012.dkr.ecr.us-west-2.amazonaws.com/trainer:torch2.11"
+"pullPolicy": "IfNotPresent"
+"jobFolder": "/opt/hyperlaunch"
+"command":
+- "python3"
+- "/opt/hyperlaunch/start.py"
+"env":
+- "name": "FI_PROVIDER"
+  "value": "efa"
+- "name": "FI_EFA_USE_HUGE_PAGE"
+  "value": "0"
+- "name": "NCCL_SOCKET_IFNAME"
+  "value": "^lo,docker,veth"
+- "name": "NCCL_DEBUG"
+  "value": "WARN"
+"secretVariables":
+- "HF_TOKEN"
+"devices":
+  "nvidia.com/gpu": 8
+  "vpc.amazonaws.com/efa": 32
+"lockMemory": true
+"pod":
+  "serviceAccountName": "trainer"
+  "priorityClassName": "system-cluster-critical"
+  "imagePullSecrets":
+  - "name": "registry"
+  "affinity":
+    "nodeAffinity":
+      "requiredDuringSchedulingIgnoredDuringExecution":
+        "nodeSelectorTerms":
+        - "matchExpressions":
+          - "key": "zone"
+            "operator": "In"
+            "values":
+            - "a"
+            - "b"
+          - "key": "pool"
+            "operator": "In"
+            "values":
+            - "gpu"
+          - "key": "node.kubernetes.io/instance-type"
+            "operator": "In"
+            "values":
+            - "p5.48xlarge"
+            - "ml.p5.48xlarge"
+      "preferredDuringSchedulingIgnoredDuringExecution":
+      - "weight": 7
+        "preference":
+          "matchExpressions":
+          - "key": "health"
+            "operator": "In"
+            "values":
+            - "good"
+  "tolerations":
+  - "key": "nvidia.com/gpu"
+    "operator": "Exists"
+    "effect": "NoSchedule"
+  - "key": "dedicated"
+    "operator": "Equal"
+    "value": "research"
+    "effect": "NoSchedule"
+  "hostNetwork": true
+  "dnsPolicy": "ClusterFirstWithHostNet"
+"mounts":
+- "name": "shm"
+  "mountPath": "/dev/shm"
+- "name": "claim-0"
+  "mountPath": "/data"
+- "name": "host-0-nvme-1"
+  "mountPath": "/scratch"
+"volumes":
+- "name": "shm"
+  "emptyDir":
+    "medium": "Memory"
+- "name": "claim-0"
+  "persistentVolumeClaim":
+    "claimName": "fsx-claim"
+- "name": "host-0-nvme-1"
+  "hostPath":
+    "path": "/opt/dlami/nvme"
+    "type": "Directory"
+"files":
+- "key": "start.py"
+  "path": "start.py"
+- "key": "node_packages.py"
+  "path": "node_packages.py"
+- "key": "start.json"
+  "path": "start.json"
+- "key": "recipe.yaml"
+  "path": "recipe.yaml"
+- "key": "code.tar.gz"
+  "path": "code.tar.gz"
