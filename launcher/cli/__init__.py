@@ -1,5 +1,6 @@
 """The command line: one module for each verb, and all printing for people."""
 
+import io
 import os
 import sys
 import traceback
@@ -44,6 +45,8 @@ def _report(error: Exception, lines: Sequence[str]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A locale may lack letters that the user's text has.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log_to(sys.stderr)
     try:
         return _dispatch(sys.argv[1:] if arguments is None else [*arguments])

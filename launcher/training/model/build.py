@@ -1,5 +1,6 @@
 """Put the model together for training, one block at a time: read, add adapters, quantise, shard."""
 
+import ctypes
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -50,6 +51,12 @@ def _move_buffers(module: nn.Module, device: torch.device) -> None:
             setattr(child, name, buffer.to(device))
 
 
+def _return_freed_host_memory() -> None:
+    """glibc keeps freed memory that lies between live tensors, which would add up to most of the model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def build_model(recipe: Recipe, choices: Choices, layout: Layout, source: ModelSource) -> tuple[Scorer, Sharding]:
     tuning, device = recipe.tuning, layout.device
     # Weights that train stay in float32: in bfloat16, small updates round away.
@@ -74,6 +81,7 @@ def build_model(recipe: Recipe, choices: Choices, layout: Layout, source: ModelS
             if tuning.method == "qlora":
                 _quantize(blocks[part], own, layers, experts)
             sharding.shard(blocks[part])
+            _return_freed_host_memory()
     _move_buffers(network, device)
     sharding.shard(model, ignored=unused)
     if choices.activation_checkpointing:
