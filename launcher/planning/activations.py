@@ -82,14 +82,13 @@ class _Ledger:
         return cast, (whole + linear.size / 16) * run.method.in_nf4(linear), waiting
 
     def _dora(self, linear: Linear) -> None:
-        run = self.run
+        run, whole = self.run, linear.size * self.run.compute_bytes
         adapter_bytes = run.compute_bytes if run.sharded else FLOAT32
-        # PEFT finds the adapter's weight by feeding it an identity matrix.
-        identity = linear.inputs**2 * (adapter_bytes + run.compute_bytes * (adapter_bytes != run.compute_bytes))
-        self.operation(
-            working=max(identity, linear.inputs**2 * run.compute_bytes + 3 * linear.size * run.compute_bytes)
-        )
-        self.operation(2 * self.row * linear.outputs, 3 * run.tokens * linear.outputs * adapter_bytes)
+        if run.method.dropout:  # PEFT's own code, which finds the adapter's weight by feeding it an identity matrix.
+            self.operation(working=linear.inputs**2 * (adapter_bytes + run.compute_bytes) + whole)
+            self.operation(self.row * linear.outputs, 3 * whole)
+        self.operation(working=whole)  # The adapted weight, for its norms.
+        self.operation(self.row * linear.outputs, 3 * run.tokens * linear.outputs * FLOAT32)
 
     def linears(self, *linears: Linear, input_bytes: int, input_is_kept: bool = False) -> None:
         """Layers that read the same input."""
@@ -103,7 +102,7 @@ class _Ledger:
                 kept, input_is_kept = kept + self.row * inputs, True
             if adapted:
                 kept += self.row * run.method.rank
-            flowing = (inputs + outputs) + (max(inputs, outputs) if adapted else 0)
+            flowing = inputs + outputs + inputs * adapted
             self.operation(kept, working + self.row * (flowing + waiting), gradient)
             if adapted and run.method.name == "dora":
                 self._dora(linear)

@@ -70,8 +70,7 @@ class WithoutFiles(ModelSource):
     """A model of which there is only a config.json."""
 
     def skeleton(self, dtype):
-        # Some models fill their weights with zeros before they are dropped, which takes long at this size.
-        with unset_fake_temporarily(), mock.patch.object(torch, "zeros", torch.empty):
+        with unset_fake_temporarily():
             return super().skeleton(dtype)
 
     def read(self, names, dtype):
