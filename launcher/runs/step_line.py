@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 _LINE = re.compile(r"\bstep (\d+)/(\d+) \| (loss .*)")
+_ALSO_SHOWN = ("reward", "accuracy", "val_loss", "val_reward", "val_accuracy")
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,7 @@ class StepLine:
     @classmethod
     def of(cls, row: dict[str, Any], total_steps: int, seconds_left: float) -> "StepLine":
         figures = ["loss not finite" if row["loss"] is None else f"loss {row['loss']:.4f}"]
-        if row.get("val_loss") is not None:
-            figures.append(f"val_loss {row['val_loss']:.4f}")
+        figures += [f"{name} {row[name]:.4f}" for name in _ALSO_SHOWN if row.get(name) is not None]
         figures += [f"{row['tokens'] / row['seconds']:,.0f} tokens/s", f"{timedelta(seconds=round(seconds_left))} left"]
         return cls(row["step"], total_steps, " | ".join(figures))
 

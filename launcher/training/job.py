@@ -2,7 +2,9 @@
 
 import gc
 import logging
+import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
 
@@ -25,11 +27,14 @@ from launcher.training.layout import Layout, Place
 from launcher.training.loop import Loop
 from launcher.training.metrics import Metrics
 from launcher.training.model.build import build_model
+from launcher.training.model.earlier_adapter import load_adapter
 from launcher.training.model.source import ModelSource
-from launcher.training.objectives import objective_for
+from launcher.training.objectives.next_token import NextToken
 from launcher.training.optimizer import optimizer_for
-from launcher.training.passes import Passes
+from launcher.training.passes import Interrupted, Passes
 from launcher.training.schedule import Schedule
+from launcher.training.techniques import technique_for
+from launcher.training.techniques.protocol import Parts
 
 logger = logging.getLogger(__name__)
 
@@ -68,24 +73,37 @@ class Job:
         self._where.phase = "loading the model"
         layout.form_groups(choices.shard_size, choices.cpu_offload)
         model, sharding = build_model(recipe, choices, layout, ModelSource(self._config))
+        if recipe.model.adapter:
+            load_adapter(model, recipe, layout)
         optimizer = optimizer_for(model.trained_parameters(), recipe.training, layout)
         saver = Saver(checkpoints, optimizer, layout, recipe.exp_manager)
-        self._where.phase = "loading a checkpoint"
-        step, earlier_metrics = saver.restore()
-        return Loop(
-            recipe=recipe,
-            layout=layout,
-            train=data.train,
-            val=data.val,
-            schedule=schedule,
-            passes=Passes(model, sharding, layout, objective_for(recipe), choices, self._stop_requested),
-            optimizer=optimizer,
-            saver=saver,
-            metrics=Metrics(self._outputs.metrics_file, earlier_metrics, schedule.total_steps) if self._first else None,
-            where=self._where,
-            stop_requested=self._stop_requested,
-            step=step,
-        ).run()
+        passes = Passes(model, sharding, layout, NextToken(), choices, self._stop_requested)
+        parts = Parts(self._config, data, schedule, layout, model, sharding, passes, checkpoints, self._stop_requested)
+        self._where.phase = f"setting up {recipe.technique.name}"
+        with closing(technique_for(parts)) as technique:
+            started = time.perf_counter()
+            try:
+                technique.look_ahead()
+            except Interrupted:
+                return False
+            seconds_ahead = time.perf_counter() - started
+            self._where.phase = "loading a checkpoint"
+            step, earlier = saver.restore()
+            return Loop(
+                recipe=recipe,
+                layout=layout,
+                train=data.train,
+                val=data.val,
+                schedule=schedule,
+                technique=technique,
+                optimizer=optimizer,
+                saver=saver,
+                metrics=Metrics(self._outputs.metrics_file, earlier, schedule.total_steps) if self._first else None,
+                where=self._where,
+                stop_requested=self._stop_requested,
+                step=step,
+                seconds_ahead=seconds_ahead,
+            ).run()
 
     def _note(self, progress: Progress) -> Progress:
         if self._first:

@@ -19,8 +19,9 @@ from launcher.training.failures import Whereabouts
 from launcher.training.layout import Layout
 from launcher.training.metrics import Metrics
 from launcher.training.optimizer import Optimizer
-from launcher.training.passes import DoesNotFit, Interrupted, Passes
+from launcher.training.passes import Halt, Interrupted
 from launcher.training.schedule import Schedule
+from launcher.training.techniques.protocol import Technique
 
 logger = logging.getLogger(__name__)
 _EXAMPLES_TO_NAME = 16
@@ -33,13 +34,14 @@ class Loop:
     train: ExampleSet
     val: ExampleSet | None
     schedule: Schedule
-    passes: Passes
+    technique: Technique
     optimizer: Optimizer
     saver: Saver
     metrics: Metrics | None  # On rank 0.
     where: Whereabouts
     stop_requested: Callable[[], bool]
     step: int = 0  # The last one that is done.
+    seconds_ahead: float = 0.0  # Spent on passes before the loop began.
     _skipped_in_a_row: int = 0
 
     def run(self) -> bool:
@@ -47,7 +49,7 @@ class Loop:
         try:
             with suppress(Interrupted):
                 self._steps()
-        except DoesNotFit:
+        except Halt:
             self._save(wait=True)
             raise
         self._save(wait=True)
@@ -56,9 +58,9 @@ class Loop:
     def _steps(self) -> None:
         if self.step == self.schedule.total_steps:
             return
-        started = time.perf_counter()  # The probe counts in the first step.
+        started = time.perf_counter() - self.seconds_ahead  # That and the probe count in the first step.
         self.where.phase = "probing memory"
-        self.passes.probe(self.train, self.recipe.training.global_batch_size)
+        self.technique.probe()
         stop = self.layout.any(self.stop_requested())[0]
         while not stop and self.step < self.schedule.total_steps:
             self._take_step(started)
@@ -72,15 +74,18 @@ class Loop:
         self.where.phase, self.where.step = "training", step
         indices, learning_rate = self.schedule.examples(step), self.schedule.learning_rate(step)
         torch.manual_seed(zlib.crc32(f"{self.recipe.run.seed} {step} {self.layout.rank}".encode()))  # For dropout.
-        loss = self.passes.loss(self.train, indices, train=True)
-        gradient_norm = self.optimizer.combine_gradients()
-        finite = math.isfinite(loss) and math.isfinite(gradient_norm)
-        if finite:
-            self.optimizer.update(learning_rate, gradient_norm)
-        self.optimizer.clear_gradients()
+        row: dict[str, Any] = {"step": step, "loss": math.nan, "learning_rate": learning_rate}
+        finite = False
+        for figures in self.technique.gradients(step, indices):
+            gradient_norm = self.optimizer.combine_gradients()
+            row |= {"grad_norm": gradient_norm, **figures, "world_size": self.layout.world_size}
+            finite = math.isfinite(row["loss"]) and math.isfinite(gradient_norm)
+            if finite:
+                self.optimizer.update(learning_rate, gradient_norm)
+            self.optimizer.clear_gradients()
+            if not finite:
+                break
         self.step = step
-        row: dict[str, Any] = {"step": step, "loss": loss, "learning_rate": learning_rate, "grad_norm": gradient_norm}
-        row |= {"tokens": int(self.train.lengths[indices].sum()), "world_size": self.layout.world_size}
         cut_short = self._validate(row)
         row["seconds"] = time.perf_counter() - started
         row["peak_memory_gib"] = float(self.layout.gather(self.layout.peak_memory_gib()).max())
@@ -97,8 +102,8 @@ class Loop:
         if self.val is not None and self.schedule.validates(self.step):
             self.where.phase = "validating"
             try:
-                row["val_loss"] = self.passes.loss(self.val, range(len(self.val)), train=False)
-            except (Interrupted, DoesNotFit) as reason:
+                row |= {f"val_{name}": value for name, value in self.technique.validate(self.val).items()}
+            except (Interrupted, Halt) as reason:
                 return reason
         return None
 

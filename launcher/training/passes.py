@@ -4,6 +4,7 @@ import gc
 import logging
 import resource
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -12,7 +13,7 @@ from launcher.planning.choices import Choices
 from launcher.support.errors import Failure
 from launcher.training.batches import MicroBatch, deal, heaviest_micro_batch
 from launcher.training.layout import Layout
-from launcher.training.model.scorer import Scorer
+from launcher.training.model.scorer import LossOf, Scorer
 from launcher.training.model.scores import Scores
 from launcher.training.objectives import Objective
 from launcher.training.sharding import Sharding
@@ -25,16 +26,28 @@ class Interrupted(Exception):
     """All ranks have agreed to stop before these examples were done."""
 
 
-class DoesNotFit(Failure):
+class Halt(Failure):
     """Raised on all ranks together, so they can still save."""
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+class DoesNotFit(Halt):
+    pass
+
+
+def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
-def _no_loss(scores: Scores, _: MicroBatch) -> torch.Tensor:
+def no_loss(scores: Scores, _: MicroBatch) -> torch.Tensor:
     return scores.loss(lambda log_probs, _: log_probs * 0)
+
+
+@dataclass(frozen=True)
+class _Work:
+    loss: LossOf
+    denominator: float
+    train: bool
+    may_stop: bool = True
 
 
 class Passes:
@@ -52,15 +65,25 @@ class Passes:
         self._checkpointing = choices.activation_checkpointing
         self._stop_requested = stop_requested
 
-    def loss(self, examples: ExampleSet, indices: Sequence[int], *, train: bool) -> float:
+    def loss(
+        self,
+        examples: ExampleSet,
+        indices: Sequence[int],
+        *,
+        train: bool,
+        objective: Objective | None = None,
+        may_stop: bool = True,
+    ) -> float:
         """The loss over these examples. With `train`, each rank is left with its share of the gradient."""
+        objective = objective or self._objective
         lengths, ranks = examples.lengths[list(indices)].tolist(), self._layout.world_size
 
         def rounds() -> Rounds:
             dealt = deal(lengths, ranks, self._budget)
             return [[[indices[member] for member in batch] for batch in batches] for batches in dealt]
 
-        return self._until_it_fits(examples, rounds, self._objective.denominator(examples, indices), train)
+        work = _Work(objective.loss, objective.denominator(examples, indices), train, may_stop)
+        return self._until_it_fits(examples, rounds, work)
 
     def probe(self, examples: ExampleSet, batch_size: int) -> None:
         """Meet the run's heaviest micro-batch now, and not hours in. Twice, so that gradients are in place too."""
@@ -72,51 +95,50 @@ class Passes:
         def rounds() -> Rounds:
             return [[heaviest_micro_batch(examples.lengths, batch_size, ranks, self._budget)] * ranks] * 2
 
-        self._until_it_fits(examples, rounds, denominator=1.0, train=True)
+        self._until_it_fits(examples, rounds, _Work(self._objective.loss, denominator=1.0, train=True))
         self._model.zero_grad()
 
-    def _until_it_fits(
-        self, examples: ExampleSet, rounds: Callable[[], Rounds], denominator: float, train: bool
-    ) -> float:
-        self._model.train(train)
+    def _until_it_fits(self, examples: ExampleSet, rounds: Callable[[], Rounds], work: _Work) -> float:
+        self._model.train(work.train)
         while True:
             planned, total = rounds(), torch.zeros((), device=self._layout.device)
             for number, batches in enumerate(planned, start=1):
-                loss = self._try_pass([examples[index] for index in batches[self._layout.rank]], denominator, train)
+                loss = self._try_pass([examples[index] for index in batches[self._layout.rank]], work)
                 failed, stop = self._layout.gather(loss is None, self._stop_requested()).bool().T
                 if loss is None or failed.any():
                     self._use_less_memory(examples, [batch for batch, bad in zip(batches, failed, strict=True) if bad])
                     break
-                if stop.any() and number < len(planned):  # A long step would outlast the time that we are given.
+                # A long step would outlast the time that we are given.
+                if stop.any() and work.may_stop and number < len(planned):
                     raise Interrupted
                 total += loss
             else:
                 return float(self._layout.gather(float(total)).sum())
 
-    def _pass(self, examples: Sequence[Example], denominator: float, train: bool) -> torch.Tensor:
-        with torch.set_grad_enabled(train):
+    def _pass(self, examples: Sequence[Example], work: _Work) -> torch.Tensor:
+        with torch.set_grad_enabled(work.train):
             batch = MicroBatch(examples, self._layout.device)
-            loss: torch.Tensor = self._model(batch, self._objective.loss if examples else _no_loss) / denominator
-        if train:
+            loss: torch.Tensor = self._model(batch, work.loss if examples else no_loss) / work.denominator
+        if work.train:
             loss.backward()
         else:
             self._sharding.reset()
         return loss.detach()
 
-    def _try_pass(self, examples: Sequence[Example], denominator: float, train: bool) -> torch.Tensor | None:
+    def _try_pass(self, examples: Sequence[Example], work: _Work) -> torch.Tensor | None:
         """None if memory ran out."""
         if not examples and not self._sharding.active:
             return torch.zeros((), device=self._layout.device)
         self._sharding.begin_pass()
         try:
-            return self._pass(examples, denominator, train)
+            return self._pass(examples, work)
         except (RuntimeError, MemoryError) as error:
-            if not (_is_out_of_memory(error) and self._sharding.can_catch_up):
+            if not (is_out_of_memory(error) and self._sharding.can_catch_up):
                 raise
         # Out here, the traceback no longer holds the failed pass's tensors.
         gc.collect()
         torch.cuda.empty_cache()
-        self._sharding.catch_up(lambda: self._pass([], denominator, train))
+        self._sharding.catch_up(lambda: self._pass([], work))
         return None
 
     def _use_less_memory(self, examples: ExampleSet, failed: list[list[int]]) -> None:

@@ -59,6 +59,8 @@ class Recipe(Section):
     def _consistent(self) -> Self:
         if self.training.cpu_offload is True and self.trainer.strategy == "ddp":
             raise ValueError("training.cpu_offload needs sharding: set recipes.trainer.strategy=fsdp")
+        if self.model.adapter:
+            self.tuning.require_able_to_continue(self.model.adapter)
         fewest, most = self.node_range
         if fewest > most:
             raise ValueError("elastic_policy.min_nodes is above trainer.num_nodes: set elastic_policy.max_nodes")

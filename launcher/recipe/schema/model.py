@@ -1,19 +1,31 @@
 """`recipes.model` and `recipes.tuning`."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from launcher.recipe.schema.base import KEEPS_RESULT, Section, absolute, as_list, exists, input_path
+from launcher.support.files import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 ALL_LINEAR = "all-linear"
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+def adapter_folder(path: str) -> Path:
+    for folder in (Path(path), Path(path, "model")):
+        if (folder / _ADAPTER_CONFIG).is_file():
+            return folder
+    raise ValueError(f"{path} holds no {_ADAPTER_CONFIG}. A whole model goes in recipes.model.name_or_path")
 
 
 class Model(Section):
     name_or_path: str = Field(min_length=1)
     """A hub id, or a folder that holds a transformers model."""
+    adapter: str | None = None
+    """An earlier run's folder, or a PEFT adapter's. Training goes on from that adapter, on the same base model."""
     hf_access_token: Annotated[str | None, KEEPS_RESULT] = None
     """The hub token, by default from `HF_TOKEN`. Saved files hold only a reference to a variable."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
@@ -27,6 +39,12 @@ class Model(Section):
     @classmethod
     def _hub_id_or_folder(cls, value: str, info: ValidationInfo) -> str:
         return value if _HUB_ID.fullmatch(value) and not exists(value) else input_path(value, info)
+
+    @field_validator("adapter")
+    @classmethod
+    def _an_adapter(cls, value: str | None, info: ValidationInfo) -> str | None:
+        path = value and input_path(value, info)
+        return str(adapter_folder(path)) if path and exists(path) else path
 
     @field_validator("chat_template")
     @classmethod
@@ -51,6 +69,25 @@ class Tuning(Section):
     @property
     def uses_adapters(self) -> bool:
         return self.method != "full"
+
+    def require_able_to_continue(self, adapter: str) -> None:
+        """Raises ValueError. An adapter that is out of reach is checked by the job."""
+        if not self.uses_adapters:
+            raise ValueError(
+                "model.adapter needs tuning=lora, qlora or dora. For full tuning, merge it with `hyperlaunch export` "
+                "and give that folder as recipes.model.name_or_path"
+            )
+        if not exists(adapter):
+            return
+        saved = read_json(adapter_folder(adapter) / _ADAPTER_CONFIG) or {}
+        if odd := [key for key in ("use_rslora", "rank_pattern", "alpha_pattern") if saved.get(key)]:
+            raise ValueError(f"model.adapter uses {odd[0]}, which we do not train. Merge it into its model first")
+        needed = {"rank": saved.get("r"), "alpha": saved.get("lora_alpha")}
+        overrides = [f"recipes.tuning.{key}={value}" for key, value in needed.items() if getattr(self, key) != value]
+        if bool(saved.get("use_dora")) != (self.method == "dora"):
+            overrides.append("tuning=dora" if saved.get("use_dora") else "tuning=lora")
+        if overrides:
+            raise ValueError(f"model.adapter was trained with other settings. Add {' '.join(overrides)}")
 
     def unused_keys(self) -> dict[str, str]:
         adapter_keys = () if self.uses_adapters else ("rank", "alpha", "dropout", "target_modules")

@@ -4,20 +4,38 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from launcher.recipe.schema.base import Section, ShippedOrInputPath
+from launcher.recipe.schema.base import ShippedOrInputPath
+from launcher.recipe.schema.technique_base import TechniqueSection
+from launcher.recipe.schema.technique_rl import Mtrl, Rlaif, Rlvr
 
 
-class Sft(Section):
+class Sft(TechniqueSection):
     name: Literal["sft"]
     """Supervised fine-tuning on the assistant's turns."""
 
 
-class Pretrain(Section):
+class Pretrain(TechniqueSection):
     name: Literal["pretrain"]
     """Continued pretraining on raw text."""
 
 
-class Script(Section):
+class Dpo(TechniqueSection):
+    name: Literal["dpo"]
+    """Direct preference optimisation on pairs of a chosen and a rejected answer."""
+    beta: float = Field(default=0.1, gt=0)
+    """The higher, the closer the model stays to the one that it started as."""
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """`ipo` pulls the margin per token towards 1 / (2 beta), where `sigmoid` pushes it up without limit."""
+    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
+    """The share of the pairs that are taken to be labelled the wrong way round."""
+    sft_weight: float = Field(default=0.0, ge=0)
+    """Weight of an added SFT loss on the chosen answers."""
+
+    def unused_keys(self) -> dict[str, str]:
+        return {"label_smoothing": "the ipo loss has none"} if self.loss == "ipo" else {}
+
+
+class Script(TechniqueSection):
     name: Literal["script"]
     """Run your own Python script in every worker, with torch.distributed's variables set."""
     entry_script: ShippedOrInputPath
@@ -26,4 +44,4 @@ class Script(Section):
     """The script's arguments."""
 
 
-Technique = Annotated[Sft | Pretrain | Script, Field(discriminator="name")]
+Technique = Annotated[Sft | Pretrain | Dpo | Rlvr | Rlaif | Mtrl | Script, Field(discriminator="name")]

@@ -1,0 +1,92 @@
+"""`recipes.technique.judge`: what scores completions in `rlaif`."""
+
+from pathlib import Path
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
+
+from launcher.recipe.schema.base import BUILTIN, KEEPS_RESULT, Section, absolute, exists, input_path
+from launcher.support.files import read_text
+from launcher.support.shipped import COLLECTION
+
+BEDROCK = "bedrock/"
+JUDGE_KEY = "JUDGE_API_KEY"
+_RUBRICS = COLLECTION / "rubrics"
+_CHAT_KEYS = ("model", "url", "rubric", "max_score", "max_tokens", "concurrency", "timeout_seconds", "retries")
+
+
+def rubric_path(rubric: str) -> Path:
+    return _RUBRICS / f"{rubric.removeprefix(BUILTIN)}.jinja" if rubric.startswith(BUILTIN) else Path(rubric)
+
+
+def _require_jinja(path: str) -> None:
+    from jinja2 import Environment, TemplateSyntaxError
+
+    try:
+        Environment().parse(read_text(Path(path)))
+    except TemplateSyntaxError as error:
+        raise ValueError(f"{path}, line {error.lineno}: {(error.message or '').rstrip('.')}") from None
+
+
+class Judge(Section):
+    model: str | None = None
+    """The judge's name at `url`, or `bedrock/MODEL_ID` for Bedrock's Converse API."""
+    url: Annotated[str | None, KEEPS_RESULT] = None
+    """An OpenAI-compatible endpoint, such as `http://judge:8000/v1`. Its key comes from `JUDGE_API_KEY`."""
+    reward_model: str | None = None
+    """A hub id or folder of a sequence classifier with one output, to score with in place of a chat model."""
+    rubric: str = f"{BUILTIN}helpfulness"
+    """A Jinja2 file, or `builtin:` and helpfulness, correctness, faithfulness, reasoning, summary or harmlessness."""
+    max_score: float = Field(default=10.0, gt=0)
+    """The judge scores from 0 to this. The reward is the score divided by it."""
+    weight: float = 1.0
+    """The judge's weight beside `rewards`."""
+    max_tokens: PositiveInt = 2048
+    """The most tokens in the judge's reply, with its reasoning."""
+    concurrency: Annotated[PositiveInt, KEEPS_RESULT] = Field(default=16, le=1024)
+    """Requests in flight over the whole job, but at least one for each process."""
+    timeout_seconds: Annotated[float, KEEPS_RESULT] = Field(default=120.0, gt=0)
+    """How long one request may take."""
+    retries: Annotated[NonNegativeInt, KEEPS_RESULT] = 5
+    """Further tries after a request is throttled, fails, stalls or gets no readable score."""
+
+    @field_validator("url")
+    @classmethod
+    def _an_endpoint(cls, value: str | None) -> str | None:
+        parts = urlsplit(value or "")
+        if value and (parts.scheme not in ("http", "https") or not parts.hostname):
+            raise ValueError("must start with http:// or https://, as in http://judge:8000/v1")
+        if parts.username or parts.password:
+            raise ValueError(f"must hold no credentials; put the key in the variable {JUDGE_KEY}")
+        return value
+
+    @field_validator("reward_model")
+    @classmethod
+    def _hub_id_or_folder(cls, value: str | None, info: ValidationInfo) -> str | None:
+        return input_path(value, info) if value and (exists(value) or value.startswith(("/", ".", "~"))) else value
+
+    @field_validator("rubric")
+    @classmethod
+    def _a_rubric(cls, value: str, info: ValidationInfo) -> str:
+        shipped = sorted(path.stem for path in _RUBRICS.glob("*.jinja"))
+        if value.removeprefix(BUILTIN) in shipped:
+            return BUILTIN + value.removeprefix(BUILTIN)
+        if value.startswith(BUILTIN):
+            raise ValueError(f"the built-in rubrics are {', '.join(shipped)}")
+        if exists(value):
+            _require_jinja(absolute(value))
+        return input_path(value, info)
+
+    @model_validator(mode="after")
+    def _one_judge(self) -> Self:
+        on_bedrock = (self.model or "").startswith(BEDROCK)
+        if not (self.reward_model or (self.model and on_bedrock != bool(self.url))):
+            raise ValueError(
+                "name one judge: recipes.technique.judge.url and .model for an OpenAI-compatible endpoint, "
+                f".model={BEDROCK}MODEL_ID alone for Bedrock, or .reward_model for a local reward model"
+            )
+        return self
+
+    def unused_keys(self) -> dict[str, str]:
+        return dict.fromkeys(_CHAT_KEYS if self.reward_model else (), "reward_model is the judge")

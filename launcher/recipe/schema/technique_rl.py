@@ -1,0 +1,174 @@
+"""`recipes.technique` for reinforcement learning: GRPO, with three sources of reward."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from launcher.recipe.schema.base import BUILTIN, KEEPS_RESULT, Auto, as_list
+from launcher.recipe.schema.technique_base import NamedFiles, TechniqueSection
+from launcher.recipe.schema.technique_code import CALCULATOR, NEED_AN_ANSWER, Code, RewardName, file_and_name
+from launcher.recipe.schema.technique_judge import Judge
+
+_PREFIX = "recipes.technique."
+_TRL, _MATH, _VLLM = "trl>=1.20,<2", "math-verify>=0.8", "vllm>=0.23,<0.36"  # The last as TRL supports it.
+
+
+def _code_files(references: dict[str, str]) -> NamedFiles:
+    found = {key: file_and_name(value) for key, value in references.items() if not value.startswith(BUILTIN)}
+    return {_PREFIX + key: (parts[0], f":{parts[1]}") for key, parts in found.items() if parts}
+
+
+class Grpo(TechniqueSection):
+    rewards: Annotated[list[RewardName] | None, BeforeValidator(as_list)] = None
+    """Each is gsm8k, last_number, exact_match, regex, math, think_format, `FILE.py:FUNCTION` or a Lambda ARN.
+    By default gsm8k, unless a judge or an environment gives the reward."""
+    reward_weights: Annotated[list[float] | None, BeforeValidator(as_list)] = None
+    """One weight for each of `rewards`; by default all 1."""
+    reward_pattern: str | None = None
+    """What the `regex` reward looks for. If it has a group, that group must also equal the answer."""
+    timeout_seconds: Annotated[float, KEEPS_RESULT] = Field(default=60.0, gt=0, le=86400)
+    """How long one call of a reward or a tool may take."""
+    group_size: int = Field(default=8, ge=2, le=1024)
+    """Completions sampled for each prompt, and compared with each other."""
+    max_new_tokens: PositiveInt = 512
+    """The most tokens sampled in one turn. Prompt and completion together stay within `data.max_length`."""
+    temperature: float = Field(default=1.0, gt=0)
+    """Divides the logits, in sampling and in the loss."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that make up this much probability."""
+    top_k: NonNegativeInt = 0
+    """Sample from this many of the likeliest tokens; 0 is all."""
+    loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    """Average over the step's tokens, over each completion and then the step, or over a constant length."""
+    scale_rewards: bool | Auto = "auto"
+    """Divide advantages by the group's standard deviation. `auto` does, except for `dr_grpo`."""
+    beta: float = Field(default=0.0, ge=0)
+    """Weight of the KL divergence from the starting model."""
+    updates_per_step: PositiveInt = 1
+    """Optimizer updates made from each step's completions."""
+    clip_low: float = Field(default=0.2, ge=0, lt=1)
+    """In later updates, a token's probability gains nothing by falling more than this share."""
+    clip_high: float = Field(default=0.2, ge=0)
+    """In later updates, a token's probability gains nothing by rising more than this share."""
+    saved_groups: Annotated[NonNegativeInt, KEEPS_RESULT] = 2
+    """Groups of each step that are written to `completions/` for reading."""
+    rollout_batch_size: Annotated[PositiveInt | Auto, KEEPS_RESULT] = "auto"
+    """Sequences that a process generates at a time. `auto` is as many as fit."""
+    gather: Annotated[Literal["auto", "whole", "blocks"], KEEPS_RESULT] = "auto"
+    """How a sharded model generates: gathered whole, or block by block for every token. `auto` is whole if it fits."""
+    vllm: Literal["none", "colocate", "server"] = "none"
+    """Generate with vLLM, on the training GPUs or through a server. The samples then depend on the layout."""
+    vllm_memory_share: Annotated[float, KEEPS_RESULT] = Field(default=0.3, gt=0, lt=1)
+    """The share of each GPU that a colocated vLLM holds."""
+    vllm_url: Annotated[str, KEEPS_RESULT] = Field(default="http://127.0.0.1:8000", pattern=r"^https?://")
+    """Where the vLLM server listens."""
+
+    @field_validator("reward_pattern")
+    @classmethod
+    def _compiles(cls, value: str | None) -> str | None:
+        try:
+            re.compile(value or "")
+        except re.error as error:
+            raise ValueError(f"is no regular expression: {error}") from None
+        return value
+
+    @model_validator(mode="after")
+    def _rewards_are_whole(self) -> Self:
+        names = self.reward_names
+        if not (names or self.has_own_reward):
+            raise ValueError("rewards is empty. Name one, as in recipes.technique.rewards=[gsm8k]")
+        if self.reward_weights is not None and len(self.reward_weights) != len(names):
+            raise ValueError(f"reward_weights has {len(self.reward_weights)} value(s) for {len(names)} reward(s)")
+        if "regex" in names and not self.reward_pattern:
+            raise ValueError("the regex reward needs recipes.technique.reward_pattern")
+        return self
+
+    @property
+    def has_own_reward(self) -> bool:
+        return False
+
+    @property
+    def reward_names(self) -> list[str]:
+        return self.rewards if self.rewards is not None else [] if self.has_own_reward else ["gsm8k"]
+
+    @property
+    def rewards_needing_an_answer(self) -> list[str]:
+        compares = bool(self.reward_pattern and re.compile(self.reward_pattern).groups)
+        return [name for name in self.reward_names if name in NEED_AN_ANSWER or (name == "regex" and compares)]
+
+    def named_files(self) -> NamedFiles:
+        return _code_files({f"rewards.{index}": name for index, name in enumerate(self.rewards or ())})
+
+    def packages(self) -> list[str]:
+        extra = [_MATH] * ("math" in self.reward_names) + [_VLLM] * (self.vllm != "none")
+        return [_TRL, *extra] if extra or "think_format" in self.reward_names else []
+
+    def unused_keys(self) -> dict[str, str]:
+        unused = {}
+        if self.updates_per_step == 1:
+            unused |= dict.fromkeys(("clip_low", "clip_high"), "with updates_per_step=1 no probability has moved yet")
+        if "regex" not in self.reward_names:
+            unused["reward_pattern"] = "regex is not among the rewards"
+        if self.vllm != "none":
+            unused["gather"] = "vLLM generates"
+        if self.vllm != "colocate":
+            unused["vllm_memory_share"] = "vllm is not colocate"
+        if self.vllm != "server":
+            unused["vllm_url"] = "vllm is not server"
+        return unused
+
+
+class Rlvr(Grpo):
+    name: Literal["rlvr"]
+    """GRPO with rewards that a program verifies."""
+
+
+class Rlaif(Grpo):
+    name: Literal["rlaif"]
+    """GRPO with a model as the judge."""
+    judge: Judge = Field(default={}, validate_default=True)  # type: ignore[assignment]
+
+    @property
+    def has_own_reward(self) -> bool:
+        return True
+
+    def named_files(self) -> NamedFiles:
+        key, path = (
+            ("reward_model", self.judge.reward_model) if self.judge.reward_model else ("rubric", self.judge.rubric)
+        )
+        return super().named_files() | ({} if path.startswith(BUILTIN) else {f"{_PREFIX}judge.{key}": (path, "")})
+
+
+class Mtrl(Grpo):
+    name: Literal["mtrl"]
+    """GRPO on episodes of several turns, with tools or an environment."""
+    tools: Annotated[list[Code] | None, BeforeValidator(as_list)] = None
+    """Functions that the model may call, each `FILE.py:FUNCTION`. With no environment, by default the calculator."""
+    environment: Code | None = None
+    """`FILE.py:CLASS`, made anew for each episode. Its public methods are tools, beside `reset` and `get_reward`."""
+    max_turns: int = Field(default=8, ge=1, le=400)
+    """The most assistant turns in an episode."""
+    max_tool_characters: PositiveInt = 4000
+    """A longer result of a tool is cut, with a note to the model."""
+
+    @property
+    def has_own_reward(self) -> bool:
+        return self.environment is not None
+
+    @property
+    def tool_names(self) -> list[str]:
+        return self.tools if self.tools is not None else [] if self.environment else [CALCULATOR]
+
+    @model_validator(mode="after")
+    def _has_something_to_call(self) -> Self:
+        if not (self.tool_names or self.environment):
+            raise ValueError("mtrl needs recipes.technique.tools or .environment; without them, use technique=rlvr")
+        return self
+
+    def named_files(self) -> NamedFiles:
+        tools = {f"tools.{index}": name for index, name in enumerate(self.tools or ())}
+        return super().named_files() | _code_files(tools | {"environment": self.environment or ""})
+
+    def packages(self) -> list[str]:
+        return super().packages() or [_TRL]  # It knows each family's way of writing a tool call.

@@ -1,0 +1,59 @@
+"""The labels' log-probabilities with no gradient, as a reference model gives them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from launcher.data.examples import ExampleSet
+from launcher.training.batches import MicroBatch
+from launcher.training.model.scores import ChunkedScores, PlainScores, Scores
+from launcher.training.objectives.numbered import label_counts, numbers_in
+
+PerLabel = dict[int, NDArray[np.float32]]  # A value for each label, by the example's number.
+
+
+def at_temperature(scores: Scores, temperature: float) -> Scores:
+    if temperature == 1:
+        return scores
+    if isinstance(scores, PlainScores):
+        return replace(scores, logits=scores.logits.float() / temperature)
+    assert isinstance(scores, ChunkedScores)
+    # c tanh(x / c) / T is the same cap with both x and c divided by T.
+    return replace(scores, hidden=scores.hidden / temperature, soft_cap=(scores.soft_cap or 0) / temperature or None)
+
+
+def label_log_probs(scores: Scores) -> torch.Tensor:
+    chunks = []
+
+    def keep(log_probs: torch.Tensor, _: slice) -> torch.Tensor:
+        chunks.append(log_probs.detach())
+        return log_probs
+
+    with torch.no_grad():
+        scores.loss(keep)
+    return torch.cat(chunks)
+
+
+def by_example(values: torch.Tensor, batch: MicroBatch) -> PerLabel:
+    sides = len(batch.examples[0].sequences)
+    ends = np.cumsum(label_counts(batch))[sides - 1 :: sides]
+    return dict(zip(numbers_in(batch), np.split(values.cpu().numpy(), ends[:-1]), strict=True))
+
+
+@dataclass
+class LogProbs:
+    """An objective that only takes notes."""
+
+    temperature: float = 1.0
+    found: PerLabel = field(default_factory=dict)
+
+    def loss(self, scores: Scores, batch: MicroBatch) -> torch.Tensor:
+        log_probs = label_log_probs(at_temperature(scores, self.temperature))
+        self.found |= by_example(log_probs, batch)
+        return -log_probs.sum()
+
+    def denominator(self, examples: ExampleSet, indices: Sequence[int]) -> float:
+        return 1.0

@@ -1,0 +1,29 @@
+"""SFT and pretraining: the data's own examples, under the next-token loss."""
+
+from collections.abc import Iterator
+
+from launcher.data.examples import ExampleSet
+from launcher.training.techniques.protocol import Figures, Parts
+
+
+class Supervised:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._train = parts, parts.data.train
+
+    def _figures(self, examples: ExampleSet, indices: list[int], *, train: bool) -> Figures:
+        return {"loss": self._parts.passes.loss(examples, indices, train=train)}
+
+    def look_ahead(self) -> None:
+        pass
+
+    def probe(self) -> None:
+        self._parts.passes.probe(self._train, self._parts.config.recipes.training.global_batch_size)
+
+    def gradients(self, step: int, indices: list[int]) -> Iterator[Figures]:
+        yield self._figures(self._train, indices, train=True) | {"tokens": int(self._train.lengths[indices].sum())}
+
+    def validate(self, examples: ExampleSet) -> Figures:
+        return self._figures(examples, list(range(len(examples))), train=False)
+
+    def close(self) -> None:
+        pass
