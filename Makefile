@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install models demo test test-fast test-full test-gpu lint pins
+.PHONY: install models demo test test-fast test-full test-gpu test-awq lint pins
 
 install: .venv/.installed
 
@@ -33,6 +33,13 @@ test-full: models
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+# The awq extra pins NumPy below what the rest uses, so it gets an environment of its own.
+test-awq:
+	$(PYTHON) -m venv .venv-awq
+	.venv-awq/bin/pip install --quiet $$(grep '^torch==' requirements-dev.txt)
+	.venv-awq/bin/pip install --quiet pytest --editable '.[train,awq]'
+	.venv-awq/bin/pytest tests/training/test_prequantized.py
 
 lint: install
 	$(BIN)/ruff check .

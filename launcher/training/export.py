@@ -2,7 +2,9 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from launcher.training.model.source import ModelSource
 logger = logging.getLogger(__name__)
 _SHARD_BYTES = 2**31
 _ADAPTER_FILE = "adapter_model.safetensors"
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 Tensors = dict[str, torch.Tensor]
 ReadWeights = Callable[[Sequence[str]], Tensors]
 
@@ -69,7 +72,7 @@ def _write_shards(parts: Iterator[Tensors], folder: Path) -> None:
 
 
 def _write_whole(config: Config, source: ModelSource, parts: Iterator[Tensors], dtype: torch.dtype, to: Path) -> None:
-    plain = source.skeleton(dtype)
+    plain, among_towers = source.skeleton(dtype), source.place_among_towers()
     parameters = dict(plain.named_parameters())  # Tied weights appear once.
     stored = {*parameters, *(name for name, _ in plain.named_buffers())}
 
@@ -77,13 +80,20 @@ def _write_whole(config: Config, source: ModelSource, parts: Iterator[Tensors], 
         cast = {
             name: tensor.to(dtype) if name in parameters else tensor for name, tensor in part.items() if name in stored
         }
+        if among_towers:
+            return {among_towers.get(name, name): tensor for name, tensor in cast.items()}
         return dict(revert_weight_conversion(plain, cast))
 
     with atomic_folder(to) as folder:
-        _write_shards(map(as_stored, parts), folder)
-        plain.config.architectures = [type(plain).__name__]
-        plain.config.dtype = dtype
-        plain.config.save_pretrained(folder)
+        _write_shards(chain(map(as_stored, parts), source.towers() if among_towers else ()), folder)
+        model_config = source.config if among_towers else plain.config
+        if not among_towers:
+            model_config.architectures = [type(plain).__name__]
+        model_config.dtype = model_config.get_text_config().dtype = dtype
+        model_config.save_pretrained(folder)
+        for name in _PROCESSOR_FILES if model_config.sub_configs else ():
+            if path := source.file(name):
+                shutil.copyfile(path, folder / name)
         _write_companions(config, source, folder)
 
 

@@ -15,7 +15,7 @@ from launcher.runs.folder import RunFolder
 from tests.support.helpers import free_port
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["launcher.training.job", "bitsandbytes", "tests.training.faults"])
+_FORKS.set_forkserver_preload(["tests.training.warm_up"])
 
 
 def _worker(folder, rank, processes, environment, fault):

@@ -78,6 +78,8 @@ def test_trains_alone_and_under_fsdp_and_loads_back(job_for, folder_of, tmp_path
         assert all(weight.any() for weight in adapters.values()), "an adapter on a layer that text never reaches"
         fused = any(key.endswith("experts.down_proj") for key in results[1].state_dict())
         assert any(".experts.lora_A" in key for key in adapters) == fused
+    whole = outputs.model_dir if tuning == "full" else outputs.merged_dir
+    assert load_file(whole / "model.safetensors").keys() == load_file(folder_of(name) / "model.safetensors").keys()
     for model in results:
         assert plain_loss(model, data.val).item() == pytest.approx(sharded.column("val_loss")[-1], abs=1e-4)
 

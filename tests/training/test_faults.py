@@ -47,7 +47,8 @@ def test_sigkill_then_another_layout(job, undisturbed, tmp_path, seed):
     ("number", "name"), [(signal.SIGTERM, "fsdp"), (signal.SIGUSR1, "ddp"), (signal.SIGINT, "ddp")]
 )
 def test_a_signal_to_one_rank_makes_all_save_and_stop(job, undisturbed, tmp_path, number, name):
-    stopped = train(tmp_path / "run", [*job, strategy(name)], 2, partial(faults.send_signal, 1, 3, number))
+    several_passes = [*job, strategy(name), "recipes.training.micro_batch_tokens=100"]
+    stopped = train(tmp_path / "run", several_passes, 2, partial(faults.send_signal, 1, 3, number))
     assert stopped.statuses == [EXIT_STOPPED] * 2, stopped.log
     assert stopped.outputs.progress().state == "stopped"
     assert saved_steps(stopped) == [2], "the step in flight is dropped, not waited for"

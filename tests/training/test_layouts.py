@@ -65,7 +65,7 @@ def test_weights_stream_in_without_any_rank_holding_them_all(tiny_job, tmp_path)
 
     def growth(*overrides):
         probe = partial(faults.report_memory_of_loading, tmp_path / "growth")
-        train(tmp_path / "run", [*tiny_job, f"recipes.model.name_or_path={model}", "fresh=true", *overrides], 4, probe)
+        train(tmp_path / "run", [*tiny_job, f"recipes.model.name_or_path={model}", *overrides], 4, probe)
         (tmp_path / "run" / "state.json").unlink()
         return max(int(path.read_text()) for path in tmp_path.glob("growth.*")) / whole
 

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -59,7 +59,7 @@ class ModelSource:
             self.quantization = None
             del self.config.quantization_config
 
-    def _file(self, name: str) -> Path | None:
+    def file(self, name: str) -> Path | None:
         found = cached_file(self.name, name, token=self._token, _raise_exceptions_for_missing_entries=False,
                             _raise_exceptions_for_connection_errors=False)  # fmt: skip
         return Path(found) if found else None
@@ -68,11 +68,11 @@ class ModelSource:
     def weight_files(self) -> list[Path]:
         """Downloaded, if need be."""
         for name in ("model.safetensors", "pytorch_model.bin"):
-            if single := self._file(name):
+            if single := self.file(name):
                 return [single]
-            if index := self._file(f"{name}.index.json"):
+            if index := self.file(f"{name}.index.json"):
                 shards = {
-                    shard: self._file(shard) for shard in set(json.loads(index.read_text())["weight_map"].values())
+                    shard: self.file(shard) for shard in set(json.loads(index.read_text())["weight_map"].values())
                 }
                 if missing := sorted(shard for shard, path in shards.items() if path is None):
                     raise Refusal(f"{self.name} lacks {missing[0]}. Download or copy the model again.")
@@ -80,7 +80,7 @@ class ModelSource:
         raise Refusal(f"recipes.model.name_or_path: found no weights for {self.name}, such as model.safetensors.")
 
     def generation_config(self) -> Any:
-        path = self._file("generation_config.json")
+        path = self.file("generation_config.json")
         return (
             GenerationConfig.from_pretrained(path.parent) if path else GenerationConfig.from_model_config(self.config)
         )
@@ -132,6 +132,24 @@ class ModelSource:
                     name, _ = rename_source_key(key, renamings, converters, self._scratch.base_model_prefix, expected)
                     stored_as[name if name in expected else key].append((path, key))
         return stored_as
+
+    def place_among_towers(self) -> dict[str, str] | None:
+        """Each tensor's stored name, where the model is the text part of a larger one and differs by names alone."""
+        if type(self._scratch.config) is type(self.config):
+            return None
+        if any(isinstance(entry, WeightConverter) for entry in self._conversions):
+            return None
+        expected = self._scratch.state_dict()
+        return {name: stored[0][1] for name, stored in self._stored_as.items() if name in expected}
+
+    def towers(self) -> Iterator[dict[str, torch.Tensor]]:
+        """The stored tensors that the text model has no use for, one at a time."""
+        expected = self._scratch.state_dict()
+        for path, key in (
+            entry for name, stored in self._stored_as.items() if name not in expected for entry in stored
+        ):
+            with ExitStack() as files:
+                yield {key: self._open(path, files)[key][...]}
 
     def read(self, names: Collection[str], dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """The tensors with these names in the model, where the files have them. Parameters come in `dtype`."""

@@ -1,0 +1,29 @@
+"""The CUDA paths, against the same references as on a CPU. Run them with `make test-gpu`."""
+
+import pytest
+import torch
+
+from launcher.data.prepare import prepare
+from launcher.recipe.compose import load
+from tests.training.architectures import NAMES, save_architecture
+from tests.training.harness import train
+from tests.training.plain import load_plain, our_model, plain_loss
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
+@pytest.mark.parametrize("name", NAMES)
+def test_loss_is_that_of_plain_transformers_on_a_cpu(tiny_job, tmp_path, name, dtype, tolerance):
+    config = load([*tiny_job, f"recipes.model.name_or_path={save_architecture(name, tmp_path)}", "tuning=full"])
+    examples, (model, passes) = prepare(config).train, our_model(config, dtype=dtype)
+    expected = plain_loss(load_plain(tmp_path), examples, range(7)).item()
+    assert passes.loss(examples, range(7), train=True) == pytest.approx(expected, abs=tolerance)
+    assert all(weight.is_cuda and weight.grad.isfinite().all() for weight in model.trained_parameters().values())
+
+
+@pytest.mark.parametrize("tuning", ["full", "lora", "dora", "qlora"])
+@pytest.mark.parametrize("saving", ["recipes.training.cpu_offload=true", "recipes.trainer.strategy=fsdp"])
+def test_offload_and_fsdp_keep_the_result(job, undisturbed, tmp_path, tuning, saving):
+    run = train(tmp_path / "run", [*job, f"tuning={tuning}", saving], min(torch.cuda.device_count(), 2))
+    run.assert_same_as(undisturbed(f"tuning={tuning}"))
