@@ -25,7 +25,7 @@ OTHERS = {
     "mistralai/Mistral-7B-Instruct-v0.1": (3, 4),
     "tiiuae/falcon-7b": (3, 4),
     "mistralai/Mixtral-8x7B-Instruct-v0.1": (3, 4),
-    "openai/gpt-oss-20b": (2, 4),
+    "openai/gpt-oss-20b": (4, 6),
     "meta-llama/Llama-4-Scout-17B-16E-Instruct": (4,),
     "meta-llama/Llama-3.2-11B-Vision-Instruct": (5,),
     "google/gemma-4-31B-it": (6,),

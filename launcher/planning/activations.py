@@ -40,7 +40,8 @@ class BlockMemory:
     kept: float
     unkept: float  # The most that it holds in a forward pass that keeps nothing.
     peak: float  # In the backward pass, with what it keeps.
-    gradients_at_peak: float  # The part of `peak` that is gradients of whole weights, waiting for FSDP.
+    gradients: float  # Of whole weights, which wait for FSDP to scatter them.
+    gradients_at_peak: float  # Those that exist by then. They are part of `peak`.
 
 
 class _Ledger:
@@ -131,6 +132,8 @@ class _Ledger:
             self.operation(weight + row * linear.inputs * learns, scratch + flowing, gradient)
             if linear is first:
                 self.operation(kept * row * second.inputs, working * row * second.inputs)
+        if run.method.in_nf4(first) and run.method.adapter_parameters(first):  # Expanded, they wait for their adapters.
+            self.operation(working=(first.size + second.size) * run.compute_bytes)
         # The rows before and after they are put back in order. Llama 4 weighs its inputs instead.
         self.operation(row * second.outputs * (1 if every_expert else 2), 2 * row * second.outputs)
 
@@ -203,4 +206,4 @@ def block_memory(block: Block, run: Pass) -> BlockMemory:
         ledger.part(part)
     peak, gradients = max((used + ledger.gradients - later, ledger.gradients - later) for used, later in ledger.moments)
     unkept = min(ledger.kept, ledger.expanded_experts + ledger.largest_working)
-    return BlockMemory(ledger.kept, unkept, peak, gradients)
+    return BlockMemory(ledger.kept, unkept, peak, ledger.gradients, gradients)

@@ -30,6 +30,9 @@ _WORDS = {
     "recipes.training.activation_checkpointing": "recompute activations",
     "recipes.training.micro_batch_tokens": "smaller passes",
     "recipes.training.optimizer": "8-bit optimizer state",
+    "recipes.technique.rollout_batch_size": "generate fewer sequences at a time",
+    "recipes.technique.gather": "generate block by block",
+    "recipes.technique.vllm": "generate without vLLM",
     "recipes.data.max_length": "shorter examples",
     "recipes.trainer.num_nodes": "more nodes",
     "recipes.elastic_policy.min_nodes": "more nodes",
@@ -106,6 +109,10 @@ class Adviser:
             "recipes.trainer.devices": ("auto", machines.devices != max(machines.node.gpu_count, 1)),
             "recipes.model.dtype": ("bfloat16", self._recipe.model.dtype == "float32" and machines.on_gpu),
         }
+        if rollouts := self._start.task and self._start.task.workload.rollouts:
+            wanted["recipes.technique.rollout_batch_size"] = ("auto", rollouts.batch is not None)
+            wanted["recipes.technique.gather"] = ("auto", rollouts.gather == "whole")
+            wanted["recipes.technique.vllm"] = ("none", rollouts.vllm_share > 0)
         single = [{key: value} for key, (value, applies) in wanted.items() if applies]
         return [*single, {key: value for change in single for key, value in change.items()}][
             : len(single) + (len(single) > 1)
@@ -139,6 +146,8 @@ class Adviser:
         work = self._start.task.workload
         # Below the data's mean length, most of it would be cut off.
         shortest = max(_SHORTEST_LENGTH, work.mean / work.sequences if self._data else 0)
+        if work.rollouts:  # A prompt needs room beside the completion.
+            shortest = max(shortest, 2 * work.rollouts.new_tokens)
         length = 2 ** math.ceil(math.log2(min(self._recipe.data.max_length, work.sequence)) - 1)
         while length >= shortest:
             yield {"recipes.data.max_length": length}

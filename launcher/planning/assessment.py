@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 from launcher.planning.choices import best_of, cautious_choices, devices_per_node, estimates, task_of
 from launcher.planning.estimate import Estimate, estimate
 from launcher.planning.families import CannotModel
+from launcher.planning.generation import vllm_bytes
 from launcher.planning.hardware import Instance, instance_for
 from launcher.planning.machines import Machines
-from launcher.planning.memory import Choices, Task
+from launcher.planning.memory import GIB, Choices, Task
 from launcher.planning.speed import hours
 from launcher.recipe.schema import Config
 
@@ -45,6 +46,11 @@ class Assessment:
             found.append(f"recipes.trainer.shard_size: {size} does not divide the {machines.ranks} processes.")
         if self.task and (quantization := self.task.shape.quantization) and recipe.tuning.method != "lora":
             found.append(f"The model is quantised already ({quantization.method}), so it trains with tuning=lora only.")
+        if self.task and 0 < (share := vllm_bytes(self.task, machines)) < (model := 2 * self.task.shape.parameters):
+            found.append(
+                f"recipes.technique.vllm_memory_share gives vLLM {share / GIB:,.1f} GiB of each card, and its copy of "
+                f"the model takes {model / GIB:,.1f} GiB."
+            )
         free = "free now" if machines.free else "usable"
         if chosen and chosen.device_load > 1:
             found.append(
@@ -71,7 +77,9 @@ class Assessment:
 
     @property
     def hours(self) -> Range | None:
-        return hours(self.task, self.machines, self.choices) if self.task and self.fits is not False else None
+        if not (self.task and self.chosen) or self.fits is False:
+            return None
+        return hours(self.task, self.machines, self.choices, self.chosen.generation)
 
     @property
     def usd_per_hour(self) -> float | None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from launcher.planning.generation import Generation, generation_of, vllm_bytes
 from launcher.planning.machines import Machines
 from launcher.planning.memory import GIB, Choices, Footprint, Task, Tensors
 from launcher.planning.speed import TYPICAL, step_seconds
@@ -22,6 +23,7 @@ class Estimate:
     tensors: Tensors
     overhead_gib: float
     host_gib: float  # Of one node.
+    generation: Generation | None
     step_seconds: float
     device_load: float  # Need over usable memory; 0 where that is not known.
     host_load: float
@@ -47,30 +49,44 @@ def _load(needed: float, usable: float | None) -> float:
     return 0.0 if usable is None else needed / max(usable, 1e-3)
 
 
+def _overhead_gib(machines: Machines, tensors: Tensors) -> float:
+    if not machines.on_gpu:
+        return _CPU_PROCESS_GIB
+    context = _CUDA_CONTEXT_GIB * (not machines.started) + _NCCL_GIB * (machines.ranks > 1)
+    return context + ALLOCATOR_SLACK * sum(tensors) / GIB
+
+
+def _host_gib(task: Task, machines: Machines, choices: Choices, footprint: Footprint, device_gib: float) -> float:
+    trained = weights_of(task.shape, task.method, choices.compute_bytes).total.trained / choices.shard_size
+    # Every process holds its part of a checkpoint on the host while it resumes, and the first replica while it saves.
+    staged, rollouts = trained * CHECKPOINT_BYTES, task.workload.rollouts
+    reference = trained * FLOAT32 if rollouts and rollouts.keeps_reference else 0
+    if not machines.on_gpu:
+        return machines.devices * (device_gib + (staged + reference) / GIB)
+    state = footprint.state if choices.cpu_offload else Tensors()
+    offloaded = (state.weights + state.gradients) * _PINNED_ROUNDING + state.optimizer
+    return machines.devices * (_GPU_PROCESS_GIB + (offloaded + reference + max(staged, footprint.largest_read)) / GIB)
+
+
 def estimate(task: Task, machines: Machines, choices: Choices) -> Estimate:
     footprint = Footprint(task, choices, machines.ranks, machines.on_gpu)
-    tensors = footprint.peak()
-    tensors_gib = sum(tensors) / GIB
-    # Every process holds its part of a checkpoint on the host while it resumes, and the first replica while it saves.
-    trained = weights_of(task.shape, task.method, choices.compute_bytes).total.trained
-    staged = trained * CHECKPOINT_BYTES / choices.shard_size
-    if machines.on_gpu:
-        context = _CUDA_CONTEXT_GIB * (not machines.started) + _NCCL_GIB * (machines.ranks > 1)
-        overhead, predicted = context + ALLOCATOR_SLACK * tensors_gib, tensors_gib
-        state = footprint.state if choices.cpu_offload else Tensors()
-        offloaded = (state.weights + state.gradients) * _PINNED_ROUNDING + state.optimizer
-        process = _GPU_PROCESS_GIB + (offloaded + max(staged, footprint.largest_read)) / GIB
-    else:
-        overhead = _CPU_PROCESS_GIB
-        predicted = tensors_gib + overhead
-        process = predicted + staged / GIB
-    host = process * machines.devices
+    needed = tensors = footprint.peak()
+    if generation := generation_of(task, machines, choices, footprint):
+        # It spreads into the room that it finds, so only the least that it needs decides whether the job fits.
+        vllm = vllm_bytes(task, machines)
+        needed = max(needed, generation.least, key=sum).plus(generation=vllm)
+        tensors = max(tensors, generation.expected, key=sum).plus(generation=vllm)
+    overhead, needed_gib = _overhead_gib(machines, tensors), sum(needed) / GIB + _overhead_gib(machines, needed)
+    host = _host_gib(task, machines, choices, footprint, needed_gib)
+    # In the measure that the job records: torch's allocations on a GPU, and the whole process on a CPU.
+    predicted = sum(tensors) / GIB + (0 if machines.on_gpu else overhead)
     return Estimate(
         replace(choices, predicted_peak_memory_gib=round(predicted, 3)),
         tensors,
         overhead,
         host,
-        step_seconds(task, machines, choices, TYPICAL),
-        _load(tensors_gib + overhead, machines.usable_gib),
+        generation,
+        step_seconds(task, machines, choices, generation, TYPICAL),
+        _load(needed_gib, machines.usable_gib),
         _load(host, machines.usable_host_gib),
     )

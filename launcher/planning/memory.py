@@ -1,7 +1,7 @@
 """The peak memory of one process: the largest of the moments at which the loop holds the most."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import add
 from typing import Literal, NamedTuple
@@ -70,7 +70,7 @@ class Footprint:
     def __init__(self, task: Task, choices: Choices, ranks: int, on_gpu: bool) -> None:
         shape, workload = task.shape, task.workload
         self._task, self._choices, self._replicated = task, choices, ranks > choices.shard_size
-        self._weights = weights_of(shape, task.method, choices.compute_bytes)
+        self._weights = weights_of(shape, task.method, choices.compute_bytes, choices.shard_size)
         tokens = workload.heaviest_pass(ranks, choices.micro_batch_tokens if shape.packs else 1)
         self._pass = Pass(
             tokens, workload.sequence, task.method, choices.compute_bytes, choices.sharded, on_gpu, shape.packs,
@@ -157,7 +157,7 @@ class Footprint:
                 communication=self._gathered(group) + scattering,
             )
             if run.sharded:
-                yield moment.plus(gradients=group.trained * run.compute_bytes, communication=self._scattered(group))
+                yield moment.plus(gradients=block.gradients, communication=self._scattered(group))
         if run.method.full:
             embeddings = (shape.root_parameters - shape.head_parameters * (not shape.tied)) * run.stream_bytes
             scattering = self._scattered(groups[kinds[0]])
@@ -169,6 +169,13 @@ class Footprint:
 
     def _update(self) -> Iterator[Tensors]:
         yield self._resting.plus(communication=min(_BUCKET_BYTES, self._resting.gradients) * self._replicated)
+
+    def generating(self) -> Tensors:
+        """Between steps there are no gradients. One sequence is being read, with its block gathered."""
+        gathered = max(self._gathered(group) + 2 * self._in_flight(group) for group in self._weights.blocks)
+        alone = replace(self._pass, tokens=self._pass.sequence)
+        reading = max(block_memory(block, alone).unkept for block in self._task.shape.block_counts)
+        return self._resting._replace(gradients=0).plus(activations=reading, communication=self._root + gathered)
 
     def moments(self) -> list[Tensors]:
         return [*self._loading(), *self._forward(), *self._loss(), *self._backward(), *self._update()]

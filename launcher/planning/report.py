@@ -10,6 +10,7 @@ from launcher.planning.estimate import CHECKPOINT_BYTES
 from launcher.planning.memory import GIB
 from launcher.planning.speed import FAST, SLOW, peak_tflops
 from launcher.planning.weights import weights_of
+from launcher.recipe.schema.technique_rl import Rlaif
 
 if TYPE_CHECKING:
     from launcher.data.examples import DataProfile
@@ -36,11 +37,26 @@ def warnings_of(result: Assessment) -> list[str]:
     return found
 
 
+def _rollout_assumptions(result: Assessment) -> Iterator[str]:
+    assert result.task and result.chosen and result.chosen.generation
+    work, generation, technique = result.task.workload, result.chosen.generation, result.config.recipes.technique
+    yield f"A step has {work.batch:,} sequences of up to {work.longest:,} tokens, prompt and completion together."
+    yield f"A process generates {generation.batch} at a time."
+    yield f"Completions are taken to reach {FAST.answer_share:.0%} to {SLOW.answer_share:.0%} of their limit."
+    if generation.gathers_blocks:
+        yield "The model is gathered block by block for every generated token, which is slow."
+    yield "The time of rewards, judges and tools is not counted."
+    if isinstance(technique, Rlaif) and technique.judge.reward_model:
+        yield "The memory of the reward model is not counted."
+
+
 def _assumptions(result: Assessment, data: "DataProfile | None") -> Iterator[str]:
     if result.task is None:
         return
     recipe, node, work = result.config.recipes, result.machines.node, result.task.workload
-    if data:
+    if work.rollouts:
+        yield from _rollout_assumptions(result)
+    elif data:
         yield f"Lengths are the data's: {work.mean:,.0f} tokens an example on average, and {work.longest:,} at most."
     else:
         yield f"The data is out of reach, so every example is taken to have {work.longest:,} tokens."

@@ -1,11 +1,12 @@
 """How long a step takes: arithmetic and transfers, at assumed shares of the hardware's peak."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from launcher.planning.generation import Generation
 from launcher.planning.machines import Machines, gpu_named
-from launcher.planning.memory import Choices, Task
+from launcher.planning.memory import Choices, Task, cache_bytes
 from launcher.planning.shape import Attention, Experts, Shape
 from launcher.planning.weights import FLOAT32, weights_of
 
@@ -25,9 +26,15 @@ class Pace:
     links: float  # Share of a link's bandwidth.
     start_seconds: float
     download_gb_s: float
+    answer_share: float  # Of the most new tokens, that completions reach.
+    layer_seconds: float  # Python's time for one layer and one generated token.
 
 
-FAST, TYPICAL, SLOW = Pace(0.45, 0.8, 10, 2.0), Pace(0.35, 0.6, 60, 0.5), Pace(0.2, 0.35, 300, 0.1)
+FAST, TYPICAL, SLOW = (
+    Pace(0.45, 0.8, 10, 2.0, 0.25, 0.0005),
+    Pace(0.35, 0.6, 60, 0.5, 0.5, 0.001),
+    Pace(0.2, 0.35, 300, 0.1, 1, 0.002),
+)
 
 
 def peak_tflops(machines: Machines, choices: Choices) -> float | None:
@@ -37,6 +44,10 @@ def peak_tflops(machines: Machines, choices: Choices) -> float | None:
         return node.vcpus and node.vcpus * _CPU_TFLOPS_A_THREAD / machines.devices
     peak = node.bf16_tflops or gpu_named(node.gpu).bf16_tflops
     return peak and peak / (_FLOAT32_SLOWDOWN if choices.dtype == "float32" else 1)
+
+
+def _flops_a_second(machines: Machines, choices: Choices, pace: Pace) -> float:
+    return (peak_tflops(machines, choices) or _TFLOPS_IF_UNKNOWN) * 1e12 * pace.compute
 
 
 @lru_cache(maxsize=64)
@@ -58,7 +69,7 @@ def _link_gb_s(machines: Machines, crosses_nodes: bool) -> float:
     return min(inside, node.efa_interfaces * _EFA_GB_S or _ETHERNET_GB_S) if crosses_nodes else inside
 
 
-def step_seconds(task: Task, machines: Machines, choices: Choices, pace: Pace) -> float:
+def _training_seconds(task: Task, machines: Machines, choices: Choices, pace: Pace) -> float:
     shape, work, full = task.shape, task.workload, task.method.full
     total, ranks, shards = (
         weights_of(shape, task.method, choices.compute_bytes).total,
@@ -72,8 +83,7 @@ def step_seconds(task: Task, machines: Machines, choices: Choices, pace: Pace) -
     matrices, attention = _forward_flops(shape, work.mean / work.sequences)
     head = 2 * shape.head_parameters * work.label_share * (2 + full + work.reference_passes)
     flops = matrices * (forwards + 1 + full) + attention * (forwards + 2.5) + head
-    speed = (peak_tflops(machines, choices) or _TFLOPS_IF_UNKNOWN) * 1e12 * pace.compute
-    compute = flops * (tokens + passes * _HALF_SPEED_TOKENS) / speed
+    compute = flops * (tokens + passes * _HALF_SPEED_TOKENS) / _flops_a_second(machines, choices, pace)
 
     gradients, uses = total.trained * FLOAT32, 2 + work.reference_passes
     exchanged = (uses * total.gathered_bytes(choices.compute_bytes) + gradients) * (shards - 1) / shards
@@ -87,7 +97,39 @@ def step_seconds(task: Task, machines: Machines, choices: Choices, pace: Pace) -
     return max(compute, transfer) + _EXPOSED * min(compute, transfer) + update
 
 
-def hours(task: Task, machines: Machines, choices: Choices) -> tuple[float, float] | None:
+def _generation_seconds(task: Task, machines: Machines, choices: Choices, generation: Generation, pace: Pace) -> float:
+    """Each token reads all the weights and the cache once, however few sequences there are."""
+    shape, work, rollouts = task.shape, task.workload, task.workload.rollouts
+    assert rollouts
+    total = weights_of(shape, task.method, choices.compute_bytes).total
+    read = total.gathered_bytes(choices.compute_bytes) + total.unsharded_bytes
+    cache = generation.batch * cache_bytes(shape, int(work.mean), choices.compute_bytes)
+    bandwidth = gpu_named(machines.node.gpu).memory_gb_s if machines.on_gpu else _HOST_GB_S / machines.devices
+    flops = _forward_flops(shape, work.mean)[0] / _flops_a_second(machines, choices, pace)
+    token = max((read + cache) / (bandwidth * _GB * pace.links), generation.batch * flops)
+    if not rollouts.vllm:
+        token = max(token, len(shape.blocks) * pace.layer_seconds)
+    if generation.gathers_blocks:
+        link = _link_gb_s(machines, choices.shard_size > machines.devices)
+        token += read / (min(link, _PCIE_GB_S * choices.shard_size if choices.cpu_offload else link) * _GB * pace.links)
+    prompts = generation.sequences * (work.mean - rollouts.new_tokens) * flops
+    return prompts + math.ceil(generation.sequences / generation.batch) * rollouts.new_tokens * token
+
+
+def step_seconds(task: Task, machines: Machines, choices: Choices, generation: Generation | None, pace: Pace) -> float:
+    work, rollouts = task.workload, task.workload.rollouts
+    if not (rollouts and generation):
+        return _training_seconds(task, machines, choices, pace)
+    answer = rollouts.new_tokens * pace.answer_share
+    work = replace(work, mean=work.mean - rollouts.new_tokens + answer, rollouts=replace(rollouts, new_tokens=answer))
+    task = replace(task, workload=work)
+    training = rollouts.updates * _training_seconds(task, machines, choices, pace)
+    return training + _generation_seconds(task, machines, choices, generation, pace)
+
+
+def hours(
+    task: Task, machines: Machines, choices: Choices, generation: Generation | None
+) -> tuple[float, float] | None:
     """The least and the most, with the start and the download. None without the data's size or the GPU's speed."""
     steps = task.workload.steps
     if steps is None or not peak_tflops(machines, choices):
@@ -95,6 +137,6 @@ def hours(task: Task, machines: Machines, choices: Choices) -> tuple[float, floa
 
     def at(pace: Pace) -> float:
         start = pace.start_seconds + 2 * task.shape.parameters / (pace.download_gb_s * _GB)
-        return (start + steps * step_seconds(task, machines, choices, pace)) / 3600
+        return (start + steps * step_seconds(task, machines, choices, generation, pace)) / 3600
 
     return at(FAST), at(SLOW)

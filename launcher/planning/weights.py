@@ -63,21 +63,24 @@ class Weights:
     total: Group
 
 
-def _group(block: Block, method: Method, quantization: Quantization | None, compute_bytes: int) -> Group:
+def _group(block: Block, method: Method, quantization: Quantization | None, compute_bytes: int, shards: int) -> Group:
+    # FSDP splits fused experts by expert, and pads their number to a multiple of the shards.
+    fused = [linear for linear in block.linears if linear.copies > 1 and not (quantization or method.in_nf4(linear))]
+    parameters = block.parameters + sum(-linear.copies % shards * linear.inputs * linear.outputs for linear in fused)
     if method.full:
-        return Group(block.parameters, 0)
+        return Group(parameters, 0)
     adapters = sum(map(method.adapter_parameters, block.linears))
     packed = sum(linear.size for linear in block.linears if quantization or method.in_nf4(linear))
-    plain_bytes = (block.parameters - packed) * compute_bytes
+    plain_bytes = (parameters - packed) * compute_bytes
     if quantization:
         return Group(adapters, plain_bytes, packed * quantization.bytes_per_weight)
     return Group(adapters, plain_bytes + packed * _NF4_BYTES)
 
 
-@lru_cache(maxsize=64)
-def weights_of(shape: Shape, method: Method, compute_bytes: int) -> Weights:
+@lru_cache(maxsize=256)
+def weights_of(shape: Shape, method: Method, compute_bytes: int, shards: int = 1) -> Weights:
     root = Group(shape.root_parameters, 0) if method.full else Group(0, shape.root_parameters * compute_bytes)
-    blocks = tuple(_group(block, method, shape.quantization, compute_bytes) for block in shape.block_counts)
+    blocks = tuple(_group(block, method, shape.quantization, compute_bytes, shards) for block in shape.block_counts)
     groups = [root, *(blocks[kind] for kind in shape.block_kinds)]
     total = Group(
         sum(group.trained for group in groups),

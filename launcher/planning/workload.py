@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from launcher.recipe.schema import Recipe
+from launcher.recipe.schema.technique_rl import Grpo, Mtrl
 
 if TYPE_CHECKING:
     from launcher.data.examples import DataProfile
@@ -14,9 +15,14 @@ if TYPE_CHECKING:
 class Rollouts:
     """The generation that precedes each step of reinforcement learning."""
 
-    new_tokens: int
-    batch: int  # Sequences that one rank generates at a time.
-    vllm_share: float = 0.0  # Of the card.
+    group_size: int
+    new_tokens: float  # The most that follow an average prompt.
+    updates: int
+    batch: int | None  # Sequences that a rank generates at a time, if the user has said.
+    gather: str
+    vllm: bool
+    vllm_share: float  # Of each card.
+    keeps_reference: bool  # A copy of the trained weights, on the host.
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,32 @@ def _steps(recipe: Recipe, data: "DataProfile | None") -> int | None:
     return math.ceil(round(training.epochs * math.ceil(data.examples / training.global_batch_size), 6))
 
 
+def _with_rollouts(recipe: Recipe, technique: Grpo, prompts: Workload, *, known: bool) -> Workload:
+    limit = recipe.data.max_length
+    new_tokens = limit if isinstance(technique, Mtrl) else technique.max_new_tokens
+    prompt = prompts.mean if known else max(0, limit - technique.max_new_tokens)
+    mean = min(limit, prompt + new_tokens)
+    rollouts = Rollouts(
+        technique.group_size,
+        new_tokens=mean - prompt,
+        updates=technique.updates_per_step,
+        batch=None if technique.rollout_batch_size == "auto" else technique.rollout_batch_size,
+        gather=technique.gather,
+        vllm=technique.vllm != "none",
+        vllm_share=technique.vllm_memory_share if technique.vllm == "colocate" else 0,
+        keeps_reference=technique.beta > 0,
+    )
+    return Workload(
+        batch=prompts.batch * technique.group_size,
+        longest=min(limit, prompts.longest + new_tokens),
+        mean=mean,
+        label_share=rollouts.new_tokens / mean,
+        steps=prompts.steps,
+        reference_passes=rollouts.keeps_reference / rollouts.updates,
+        rollouts=rollouts,
+    )
+
+
 def workload_of(recipe: Recipe, data: "DataProfile | None") -> Workload:
     technique, steps = str(recipe.technique.name), _steps(recipe, data)
     sequences = 2 if technique == "dpo" else 1
@@ -55,6 +87,8 @@ def workload_of(recipe: Recipe, data: "DataProfile | None") -> Workload:
     if data and data.examples:
         batch, longest = min(batch, data.examples), min(longest, data.longest)
         mean, label_share = min(longest, data.tokens / data.examples), data.trained_tokens / data.tokens
+    if isinstance(recipe.technique, Grpo):
+        return _with_rollouts(recipe, recipe.technique, Workload(batch, longest, mean, 0, steps), known=bool(data))
     if technique == "dpo":  # The reference's log-probabilities are computed once, with no second model.
         first_epoch = min(1.0, data.examples / (batch * steps)) if data and steps else 1.0
         return Workload(batch, longest, mean, label_share, steps, sequences, first_epoch)

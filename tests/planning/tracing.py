@@ -22,7 +22,7 @@ from launcher.training.layout import Layout, Place
 from launcher.training.model import build
 from launcher.training.model.parts import blocks_of, slots_of
 from launcher.training.model.source import ModelSource
-from launcher.training.objectives import objective_for
+from launcher.training.objectives.next_token import NextToken
 from launcher.training.optimizer import optimizer_for
 
 
@@ -123,7 +123,7 @@ def _train(config, choices, layout, examples, meter=None):
     """Two passes, so that the second meets the first one's gradients, and an update."""
     recipe, meter = config.recipes, meter or mock.Mock()
     model, _ = build.build_model(recipe, choices, layout, WithoutFiles(config))
-    optimizer, objective = optimizer_for(model.trained_parameters(), recipe.training, layout), objective_for(recipe)
+    optimizer, objective = optimizer_for(model.trained_parameters(), recipe.training, layout), NextToken()
     _name_phases(model.train(), meter)
     for _ in range(2):
         meter.phase = "forward"
