@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.backends.job import Files, Job
+from launcher.recipe.catalog import GROUPS
 from launcher.recipe.saved import saved_text
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.cluster import Local
@@ -23,7 +24,7 @@ CODE_ARCHIVE = "code.tar.gz"
 _LEFT_BEHIND = {
     *(PACKAGE / name for name in ("api", "backends", "cli", "recipes_collection", "templates")),
     *(TEMPLATES / name for name in ("chart", "image", "job", "slurm")),
-    COLLECTION / "recipes",
+    *(COLLECTION / group for group in GROUPS),
 }
 
 
@@ -34,18 +35,18 @@ def _shipped_files(folder: Path) -> Iterator[Path]:
             yield from _shipped_files(path) if entry.is_dir() else [path]
 
 
-def code_archive() -> bytes:
+def code_archive(compression: int = 1) -> bytes:
     """The package as a wheel lays it out. The same code gives the same bytes."""
     roots = {"launcher": PACKAGE, "launcher/recipes_collection": COLLECTION, "launcher/templates": TEMPLATES}
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for prefix, root in roots.items():
             for path in _shipped_files(root):
                 content = path.read_bytes()
                 member = tarfile.TarInfo(prefix + str(path).removeprefix(str(root)))
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
-    return gzip.compress(buffer.getvalue(), compresslevel=4, mtime=0)
+    return gzip.compress(buffer.getvalue(), compresslevel=compression, mtime=0)
 
 
 def job_requirements() -> list[str]:
@@ -64,17 +65,24 @@ def oldest_torch() -> tuple[int, int]:
     return int(floor[1]), int(floor[2])
 
 
-def job_files(job: Job, job_side: Config, *, packages: tuple[str, ...] = (), **settings: Any) -> Files:
+def job_files(
+    job: Job, job_side: Config, *, packages: tuple[str, ...] = (), compression: int = 1, **settings: Any
+) -> Files:
     """A folder in which `python3 start.py` runs the job on one node. `settings` are start.py's."""
     assert not isinstance(job.config.cluster, Local)
-    requirements = [*job_requirements(), *packages, *job.config.cluster.pip_packages]
+    requirements = [
+        *job_requirements(),
+        *job.config.recipes.technique.packages(),
+        *packages,
+        *job.config.cluster.pip_packages,
+    ]
     start = {"requirements": requirements, "oldest_torch": oldest_torch(), **settings}
     return {
         START_SCRIPT: (TEMPLATES / "job" / START_SCRIPT).read_text(),
         "node_packages.py": (TEMPLATES / "job" / "node_packages.py").read_text(),
         "start.json": json.dumps(start, indent=2, ensure_ascii=False) + "\n",
         "recipe.yaml": saved_text(job_side),
-        CODE_ARCHIVE: code_archive(),
+        CODE_ARCHIVE: code_archive(compression),
     }
 
 

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _DATA_KEYS = ("recipes.data.train", "recipes.data.val")
 _SCRIPT_KEY = "recipes.technique.entry_script"
-_TRAINING_KEYS = (*_DATA_KEYS, "recipes.model.name_or_path", "recipes.model.chat_template")
+_TRAINING_KEYS = (*_DATA_KEYS, *(f"recipes.model.{key}" for key in ("name_or_path", "adapter", "chat_template")))
 
 
 def is_within(path: str | Path, folder: str | Path) -> bool:
@@ -36,6 +36,11 @@ def files_under(path: Path) -> Iterator[Path]:
 class LocalInput:
     key: str  # With the index, in a list.
     path: str  # A file, a folder, or a pattern of files.
+    suffix: str = ""  # What follows the path in the key's value, such as `:function`.
+
+    def value_in(self, folder: str) -> str:
+        """The key's value for a job that finds the inputs that were sent along in this folder."""
+        return f"{folder}/{self.place}{self.suffix}"
 
     @property
     def root(self) -> Path:
@@ -60,7 +65,7 @@ class LocalInput:
         return {f"{place}/{number:06}/{file.name}": file for number, file in enumerate(found)}  # In reading order.
 
 
-def _named_paths(config: Config) -> Iterator[tuple[str, str]]:
+def _named_paths(config: Config) -> Iterator[LocalInput]:
     """Each key that names a path, and not a hub id, a URI or something built in."""
     values = flatten(config.recipes.model_dump(), "recipes.")
     for key in (_SCRIPT_KEY,) if config.recipes.technique.name == "script" else _TRAINING_KEYS:
@@ -69,19 +74,24 @@ def _named_paths(config: Config) -> Iterator[tuple[str, str]]:
         for name, text in named.items():
             may_be_relative = text and key in (*_DATA_KEYS, _SCRIPT_KEY) and not text.startswith(BUILTIN)
             if text and (text.startswith("/") or (may_be_relative and not is_remote(text))):
-                yield name, text
+                yield LocalInput(name, text)
+    for key, (path, suffix) in config.recipes.technique.named_files().items():
+        if path.startswith("/"):
+            yield LocalInput(key, path, suffix)
 
 
-def _is_here(key: str, path: str) -> bool:
-    return exists(path) or (key.startswith(_DATA_KEYS) and bool(matches(path)))
+def _is_here(named: LocalInput) -> bool:
+    return exists(named.path) or (named.key.startswith(_DATA_KEYS) and bool(matches(named.path)))
 
 
 def local_inputs(config: Config, *, job_sees: Callable[[str], bool] = lambda _: False) -> list[LocalInput]:
     """The inputs that exist here, but for those that the job sees at the same path."""
-    return [LocalInput(key, path) for key, path in _named_paths(config) if not job_sees(path) and _is_here(key, path)]
+    return [named for named in _named_paths(config) if not job_sees(named.path) and _is_here(named)]
 
 
 def warn_of_missing_inputs(config: Config, *, job_sees: Callable[[str], bool], mounts: str) -> None:
-    for key, path in _named_paths(config):
-        if not job_sees(path) and not _is_here(key, path):
-            logger.warning("%s: %s is neither on this machine nor on %s, so the image must have it.", key, path, mounts)
+    for named in _named_paths(config):
+        if not job_sees(named.path) and not _is_here(named):
+            logger.warning(
+                "%s: %s is neither on this machine nor on %s, so the image must have it.", named.key, named.path, mounts
+            )

@@ -1,5 +1,8 @@
 """`hyperlaunch logs RUN [-f]`."""
 
+import sys
+
+from launcher.backends.protocol import State
 from launcher.cli.following import show_lines
 from launcher.cli.submitted import run_parser, submitted_run
 
@@ -10,6 +13,8 @@ def run(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     found = submitted_run(options)
     if options.follow:
+        if (status := found.status()).state is State.PENDING:
+            print(f"{found.name} is pending{f' ({status.reason})' if status.reason else ''}.", file=sys.stderr)
         show_lines(found.logs(follow=True))
     else:
         for line in found.logs():

@@ -14,7 +14,7 @@ _FIELDS = ("run", "state", "reason", "backend", "id", "submitted_at", "step", "t
 
 def _row(run: Run) -> dict[str, Any]:
     record, status, outputs = run.folder.record(), run.status(), run.folder.outputs()
-    last, progress = next(reversed(outputs.metrics()), {}), outputs.progress()
+    last, progress = (outputs.metrics() or [{}])[-1], outputs.progress()
     row = dict.fromkeys(_FIELDS) | {"run": run.name, "folder": str(run.folder.path)}
     row |= {"state": str(status.state), "reason": status.reason, "step": last.get("step"), "loss": last.get("loss")}
     if record:

@@ -33,6 +33,22 @@ def test_the_copies_are_the_same_data(tmp_path, monkeypatch, source):
     assert not list(tmp_path.rglob("weights.bin"))
 
 
+def test_a_reward_file_is_uploaded_and_keeps_its_function(cli, tmp_path):
+    (tmp_path / "rewards.py").write_text("def score(completions, **_):\n    return [0.0] * len(completions)\n")
+    job = [
+        "cluster=sm_jobs",
+        "technique=rlvr",
+        "recipes.technique.rewards=[rewards.py:score, math]",
+        "recipes.run.name=job",
+    ]
+    result = cli(*job, "recipes.data.train=s3://corpus/sums.jsonl", "dry_run=true")
+    assert result.status == 0, result.err
+    launch = tmp_path / "results/job/launch"
+    assert "/opt/ml/input/data/local/rewards.0/rewards.py:score" in (launch / "job/recipe.yaml").read_text()
+    assert str(tmp_path / "rewards.py") in (launch / "uploads.json").read_text()
+    assert "math-verify" in (launch / "job/start.json").read_text()
+
+
 def test_an_archive_cannot_write_outside_its_folder(tmp_path):
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:

@@ -167,6 +167,14 @@ def test_requeues_are_capped(cli, tmp_path):
     assert (log_of(run).count("Requeueing"), log_of(run).count("Not requeueing")) == (1, 1)
 
 
+@pytest.mark.full
+def test_slurm_itself_signals_before_the_time_limit(cli, tmp_path):
+    run = submit_stand_in(cli, tmp_path, STOPS_ON_A_SIGNAL, "cluster.time_limit=2", "cluster.signal_delay_s=50")
+    wait_for_lines(run, "ready", 4)
+    assert (log_of(run).count("saved"), log_of(run).count("Requeueing")) == (2, 1)
+    assert "TIME LIMIT" not in log_of(run)
+
+
 def test_a_rejected_submission_exits_1_with_slurms_reason(cli, tmp_path):
     result = cli(*SCRIPT, "cluster.partition=absent")
     assert result.status == 1

@@ -85,6 +85,13 @@ def test_srun_gets_pyxis_options_and_auto_resume_only_on_hyperpod(cli, tmp_path,
     assert ("--auto-resume=1" in arguments) == on_hyperpod
 
 
+def test_docker_containers_are_removed_after_a_killed_step(cli, tmp_path, shims):
+    srun = recording_program(shims / "srun", "sys.exit(137)")
+    launch = rendered(cli, tmp_path, f"container={settings.IMAGE}")
+    assert subprocess.run(["bash", launch / "job.sbatch"], env=os.environ | STEP).returncode == 137
+    assert "docker rm --force" in calls_of(srun)[1]["arguments"][-1]
+
+
 @pytest.fixture
 def submitted(cli, tmp_path, shims):
     """On a Slurm that manages no GPUs, keeps no accounts and has forgotten the job."""

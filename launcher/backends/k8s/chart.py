@@ -132,6 +132,7 @@ def render(job: Job, cluster: K8s, storage: Storage) -> Files:
         job,
         storage.job_side(job.config),
         packages=("hyperpod-elastic-agent",) if hyperpod else (),
+        compression=9,
         arguments=["--supervisor", "hyperpodrun"] if hyperpod else [],
         outputs=storage.outputs,
         reason_file="/dev/termination-log",

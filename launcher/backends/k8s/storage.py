@@ -26,7 +26,7 @@ class Storage:
     too_large: list[LocalInput]
 
     def job_side(self, config: Config) -> Config:
-        paths = {found.key: f"{JOB_FOLDER}/inputs/{found.place}" for found in self.sent_along}
+        paths = {found.key: found.value_in(f"{JOB_FOLDER}/inputs") for found in self.sent_along}
         return changed(config, {**paths, "recipes.exp_manager.exp_dir": self.outputs})
 
 

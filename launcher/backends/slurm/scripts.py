@@ -46,8 +46,8 @@ def sbatch_options(job: Job, cluster: Slurm) -> list[str]:
     shared_cpus = None if cluster.exclusive else _CPUS_FOR_EACH_PROCESS * job.plan.devices
     valued = {
         "job-name": job_name(job, cluster),
+        # No --ntasks-per-node beside it: with that, Slurm grants only the fewest nodes of a range.
         "nodes": fewest if fewest == most else f"{fewest}-{most}",
-        "ntasks-per-node": 1,
         "gpus-per-node": gpus or None,
         "cpus-per-task": cluster.cpus_per_task or shared_cpus,
         "mem": cluster.mem or ("0" if cluster.exclusive else None),

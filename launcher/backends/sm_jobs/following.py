@@ -16,7 +16,7 @@ _LIMITS = {"MaxRuntimeExceeded": "it reached max_run", "MaxWaitTimeExceeded": "i
 
 def status_of(description: dict[str, Any]) -> Status:
     state, stage = description["TrainingJobStatus"], description.get("SecondaryStatus", "")
-    message = next(reversed(description.get("SecondaryStatusTransitions", [])), {}).get("StatusMessage", stage)
+    message = (description.get("SecondaryStatusTransitions") or [{}])[-1].get("StatusMessage", stage)
     if state == "Completed" and stage not in _LIMITS:
         return Status(State.FINISHED)
     if state in ("Stopped", "Completed"):

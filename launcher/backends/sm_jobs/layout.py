@@ -44,7 +44,8 @@ def layout_of(job: Job, settings: TrainingJobSettings, output_path: str, name: s
     root = f"{output_path}/{folder}"
     kept = f"{settings.checkpoint_s3_uri.rstrip('/')}/{folder}" if settings.checkpoint_s3_uri else root
 
-    channels, uploads = {}, {}
+    channels: dict[str, str] = {}
+    uploads: dict[str, Path] = {}
     for channel, source in settings.inputs.s3.items():
         channels[channel] = source if is_s3(source) else f"{root}/{name}/input/{channel}/"
         if not is_s3(source):
@@ -54,7 +55,7 @@ def layout_of(job: Job, settings: TrainingJobSettings, output_path: str, name: s
     for found in local_inputs(job.config, job_sees=is_on_channel):
         prefix = channels[LOCAL_CHANNEL] = f"{root}/{name}/input/{LOCAL_CHANNEL}/"
         uploads |= {prefix + place: path for place, path in found.files().items()}
-        paths[found.key] = f"{CHANNELS}/{LOCAL_CHANNEL}/{found.place}"
+        paths[found.key] = found.value_in(f"{CHANNELS}/{LOCAL_CHANNEL}")
 
     # Hosts share no disk, and each job starts on empty ones.
     checkpoints = manager.checkpoint_dir or ""

@@ -1,7 +1,6 @@
 #!/bin/bash
 #SBATCH --job-name=team-job
 #SBATCH --nodes=2
-#SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --mem=0
 #SBATCH --partition=gpu
@@ -50,6 +49,11 @@ while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
 [[ -z $timer ]] || kill "$timer" 2>/dev/null
+
+# Docker's daemon, not Slurm, owns the containers: one that outlives a killed step would hold its GPUs.
+if ((status != 0)); then
+  srun --ntasks-per-node=1 bash -c 'docker rm --force "hyperlaunch-$SLURM_JOB_ID-$SLURM_PROCID"' >/dev/null 2>&1
+fi
 
 # srun reports the highest status, which is that of a node killed after the first one failed.
 if ((status != 0)) && [[ -s $exit_file.failed ]]; then

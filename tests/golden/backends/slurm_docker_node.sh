@@ -49,7 +49,7 @@ options+=(
   nvidia
   123456789012.dkr.ecr.us-west-2.amazonaws.com/trainer:torch2.11
 )
-# Docker's daemon, not Slurm, owns the container: one that outlived a killed step still holds the GPUs.
+# One may be left from before a requeue.
 docker rm --force "$container" >/dev/null 2>&1
 docker run "${options[@]}" bash -ec 'nvidia-smi
 exec "$@"' bash python3 /CWD/results/job/launch/job/start.py

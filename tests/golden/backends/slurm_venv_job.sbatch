@@ -1,7 +1,6 @@
 #!/bin/bash
 #SBATCH --job-name=team-job
 #SBATCH --nodes=1-4
-#SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --mem=0
 #SBATCH --partition=gpu
