@@ -20,7 +20,9 @@ def add_config_dir(parser: argparse.ArgumentParser) -> None:
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as recipes.data.train=data.jsonl")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as recipes.data.train=data.jsonl"
+    )
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:

@@ -50,11 +50,25 @@ def run(command: list[str]) -> int:
     return status if status >= 0 else 128 - status
 
 
-def reason_for(status: int, outputs: Path) -> str:
-    with suppress(OSError, ValueError):
-        failure = json.loads((outputs / "failure.json").read_text(encoding="utf-8"))
-        return f"{failure['error']} while {failure['phase']}: {failure['message']}"
-    return f"The job ended with status {status} on this node. Its log says why."
+def recorded_failure(outputs: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((outputs / "failure.json").read_text(encoding="utf-8")))
+    except (OSError, ValueError):
+        return {}
+
+
+def conclude(status: int, settings: dict[str, Any]) -> int:
+    """The status that tells the service what to do next."""
+    failure = recorded_failure(Path(settings["outputs"])) if status else {}
+    # A node that dies unannounced shows only as a lost peer, in mid-run, with no error of anyone's own.
+    lost_a_node = failure.get("lost_peer") and failure.get("step") and "sagemaker" not in settings
+    if status == EXIT_STOPPED or lost_a_node:
+        return int(settings.get("stopped_status", EXIT_STOPPED))
+    if failure:
+        report(f"{failure['error']} while {failure['phase']}: {failure['message']}", settings)
+    elif status:
+        report(f"The job ended with status {status} on this node. Its log says why.", settings)
+    return status
 
 
 def report(reason: str, settings: dict[str, Any]) -> None:
@@ -87,11 +101,7 @@ def main() -> int:
     except Exception as error:
         report(f"{type(error).__name__} outside the training: {error}", settings)
         raise
-    if status == EXIT_STOPPED:
-        return int(settings.get("stopped_status", EXIT_STOPPED))
-    if status and "outputs" in settings:
-        report(reason_for(status, Path(settings["outputs"])), settings)
-    return status
+    return conclude(status, settings)
 
 
 if __name__ == "__main__":

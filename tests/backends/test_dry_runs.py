@@ -169,6 +169,13 @@ def test_pods_without_a_volume_are_warned_of_and_refused_if_they_shard(cli):
     assert "warning" not in mounted.err
 
 
+def test_node_labels_may_have_dots(launch_dir):
+    launch = launch_dir("cluster=k8s", "cluster.label_selector.required.topology.kubernetes.io/zone=[a, b]")
+    affinity = yaml.safe_load((launch / "chart/values.yaml").read_text())["pod"]["affinity"]["nodeAffinity"]
+    [term] = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    assert term["matchExpressions"] == [{"key": "topology.kubernetes.io/zone", "operator": "In", "values": ["a", "b"]}]
+
+
 def test_the_aws_launchers_nulls_mean_not_set(cli, tmp_path):
     (tmp_path / "site/cluster").mkdir(parents=True)
     content = {"type": "k8s", "persistent_volume_claims": [None], "custom_labels": None, "label_selector": None}

@@ -39,7 +39,7 @@ def write_wheel(folder, name, version, *requirements):
 def start_in_image(tmp_path):
     """Runs start.py in a bare Python that has pip and the given packages, with wheels/ as its package index."""
 
-    def start(installed, requirements):
+    def start(installed, requirements, entry_point=ENTRY_POINT):
         import pip
 
         venv.create(tmp_path / "image", symlinks=True)
@@ -50,10 +50,10 @@ def start_in_image(tmp_path):
         job = shutil.copytree(TEMPLATES / "job", tmp_path / "job")
         with tarfile.open(job / "code.tar.gz", "w:gz") as archive:
             member = tarfile.TarInfo("launcher/training.py")
-            member.size = len(ENTRY_POINT)
-            archive.addfile(member, io.BytesIO(ENTRY_POINT))
+            member.size = len(entry_point)
+            archive.addfile(member, io.BytesIO(entry_point))
         settings = {"requirements": requirements, "oldest_torch": [2, 11], "reason_file": str(tmp_path / "reason")}
-        (job / "start.json").write_text(json.dumps(settings))
+        (job / "start.json").write_text(json.dumps(settings | {"outputs": str(tmp_path)}))
         before = sorted(packages.iterdir())
         env = container_environment(PIP_NO_INDEX="1", PIP_FIND_LINKS=str(tmp_path / "wheels"))
         done = subprocess.run(
@@ -85,6 +85,14 @@ def test_a_package_that_needs_another_torch_fails_the_job_with_the_reason(tmp_pa
 def test_an_image_that_has_everything_starts_without_pip(start_in_image):
     done = start_in_image({"torch": "2.12.1+cu130", "helper": "2.5"}, ["torch>=2.11", "helper>=2,<3"])
     assert (done.stdout, done.stderr) == ("started with 2.12.1+cu130 2.5\n", "")
+
+
+@pytest.mark.parametrize(("lost_peer", "step", "status"), [(True, 12, 75), (True, None, 1), (False, 12, 1)])
+def test_only_a_peer_lost_in_mid_run_counts_as_a_stop(tmp_path, start_in_image, lost_peer, step, status):
+    failure = {"error": "RuntimeError", "phase": "training", "message": "reset", "lost_peer": lost_peer, "step": step}
+    (tmp_path / "failure.json").write_text(json.dumps(failure))
+    assert start_in_image({}, [], b"raise SystemExit(1)").returncode == status
+    assert (tmp_path / "reason").exists() == (status == 1)
 
 
 def test_too_old_a_torch_is_refused_on_the_node(start_in_image):

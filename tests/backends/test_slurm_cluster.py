@@ -182,6 +182,11 @@ def test_a_rejected_submission_exits_1_with_slurms_reason(cli, tmp_path):
     assert run_at(tmp_path, "job").status().state is State.NOT_SUBMITTED
 
 
+def test_a_request_that_no_node_meets_is_shown(cli):
+    result = cli("cluster=slurm", "technique=script", "instance_type=p5.48xlarge")
+    assert (result.status, "asks for --nodes=1 --gpus-per-node=8" in result.err) == (1, True)
+
+
 def test_gpus_and_a_separate_error_log(cli, tmp_path):
     source = "import os, sys\nsys.stderr.write('GPUs ' + os.environ['CUDA_VISIBLE_DEVICES'] + '\\n')"
     gpus = ["hardware.gpu_count=2", "hardware.gpu_memory_mib=8000", "recipes.trainer.devices=auto"]

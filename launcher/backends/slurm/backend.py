@@ -96,7 +96,7 @@ def _ended(folder: RunFolder, record: JobRecord, state: str, reason: str) -> Sta
     if state in _ENDED_BY_SLURM:
         return _ENDED_BY_SLURM[state]
     if exit_status == str(EXIT_STOPPED):
-        return Status(State.STOPPED, "it stopped on a signal")
+        return Status(State.STOPPED, "it got a signal, or lost a node")
     if exit_status:
         outputs = folder.outputs()
         failure = outputs.failure()
@@ -150,7 +150,18 @@ class SlurmBackend(Backend):
         # The name is given again so that it outranks SBATCH_JOB_NAME and sbatch_args: `status` knows the job by it.
         name = scripts.job_name(job, cluster)
         options += ["--parsable", "--export=ALL", f"--job-name={name}"]
-        answer = run_program("sbatch", *options, str(folder.launch_dir / scripts.BATCH_SCRIPT), env=secrets)
+        try:
+            answer = run_program("sbatch", *options, str(folder.launch_dir / scripts.BATCH_SCRIPT), env=secrets)
+        except Failure as failure:
+            if "node configuration" not in str(failure) and "gres" not in str(failure):
+                raise
+            asked = [
+                o
+                for o in scripts.sbatch_options(job, cluster)
+                if o.startswith(("--nodes", "--gpus", "--cpus", "--mem"))
+            ]
+            advice = f"The job asks for {' '.join(asked)}. Check that instance_type or hardware describes your nodes."
+            raise Failure(f"{failure}\n{advice}") from None
         return Submitted(answer.split()[-1].partition(";")[0], {"name": name, "log_offsets": offsets})
 
     def status(self, folder: RunFolder, record: JobRecord) -> Status:

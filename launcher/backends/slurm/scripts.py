@@ -14,6 +14,7 @@ from launcher.backends.slurm import containers
 from launcher.recipe.schema.base import absolute
 from launcher.recipe.schema.cluster import Slurm
 from launcher.runs.folder import RunFolder
+from launcher.runs.outputs import Outputs
 from launcher.support.errors import EXIT_STOPPED
 from launcher.support.shipped import TEMPLATES
 
@@ -121,4 +122,4 @@ def render(job: Job, cluster: Slurm) -> Files:
     )
     jinja.filters["quote"] = _shell_word
     scripts: Files = {name: jinja.get_template(f"{name}.j2").render(values) for name in (BATCH_SCRIPT, "node.sh")}
-    return scripts | inside("job", job_files(job, job.config))
+    return scripts | inside("job", job_files(job, job.config, outputs=str(Outputs.of(job.config).path)))
