@@ -3,6 +3,7 @@
 python -m benchmarks.planner_dry_run
 """
 
+import os
 import resource
 import statistics
 import subprocess
@@ -27,17 +28,19 @@ COMMANDS = {
 }
 
 
-def _seconds(command: list[str]) -> tuple[float, float]:
+def _seconds(command: list[str], environment: dict[str, str]) -> tuple[float, float]:
     """Wall and CPU."""
     with tempfile.TemporaryDirectory() as folder:
         cpu, wall = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), time.perf_counter()
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
         return time.perf_counter() - wall, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - cpu
 
 
 def main() -> None:
     # In turns, so that other load falls on both alike. The first round only warms the caches.
-    rounds = [[_seconds(command) for command in COMMANDS.values()] for _ in range(ROUNDS + 1)][1:]
+    with tempfile.TemporaryDirectory() as bytecode:  # Both sides run compiled, as an installed package does.
+        environment = {**os.environ, "PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        rounds = [[_seconds(command, environment) for command in COMMANDS.values()] for _ in range(ROUNDS + 1)][1:]
     for clock, label in enumerate(("wall", "CPU")):
         bare, ours = (statistics.median(times[clock] for times in column) for column in zip(*rounds, strict=True))
         print(f"{label}: Hydra compose {bare:.3f} s, dry run {ours:.3f} s, ratio {ours / bare:.2f}")

@@ -119,6 +119,8 @@ def print_plan(plan: Json) -> None:
         print("", *verdict, sep="\n")
     if plan["alternatives"]:
         print("\nEach of these fits. Add one to the command:")
+    elif plan["fits"] is False:
+        print("No nearby job was found that fits.")
     for other in plan["alternatives"]:
         figures = [_of(other["peak_memory_gib"], other["usable_memory_gib"]), *["CPU offload"] * other["cpu_offload"]]
         figures += [show(other[key]) for key, show in (("hours", _time), ("usd", _cost)) if other[key]]

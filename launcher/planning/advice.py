@@ -114,14 +114,16 @@ class Adviser:
             wanted["recipes.technique.gather"] = ("auto", rollouts.gather == "whole")
             wanted["recipes.technique.vllm"] = ("none", rollouts.vllm_share > 0)
         single = [{key: value} for key, (value, applies) in wanted.items() if applies]
-        return [*single, {key: value for change in single for key, value in change.items()}][
-            : len(single) + (len(single) > 1)
-        ]
+        together = {key: value for change in single for key, value in change.items()}
+        return [*single, together] if len(single) > 1 else single
 
     def _with_releases(self, changes: Iterable[Change]) -> Iterator[Change]:
+        """Each change with as few releases as will do. If it fails with them all, the others are not tried."""
         releases = self._releases()
         for change in changes:
-            yield from (change | release for release in ({}, *releases))
+            yield change
+            if releases and self._attempt(change | releases[-1]):
+                yield from (change | release for release in releases)
 
     def _unquantised(self) -> str | None:
         """The catalog's model of the same shape whose name is closest."""

@@ -12,11 +12,24 @@ from launcher.planning.machines import Machines
 from launcher.planning.memory import GIB, Choices, Task
 from launcher.planning.speed import hours
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.model import ALL_LINEAR
+from launcher.support.errors import did_you_mean
 
 if TYPE_CHECKING:
     from launcher.data.examples import DataProfile
 
 Range = tuple[float, float]
+
+
+def unknown_targets(task: Task) -> list[str]:
+    linears = (linear for block in task.shape.block_counts for linear in block.linears if not linear.left_alone)
+    names = sorted({linear.path.rpartition(".")[2] for linear in linears})
+    return [
+        f"recipes.tuning.target_modules: no layer {target!r} takes an adapter.{did_you_mean(target, names, limit=1)} "
+        f"This model has {', '.join(names)}."
+        for target in task.method.targets
+        if not task.method.full and target.rpartition(".")[2] not in (ALL_LINEAR, *names)
+    ]
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,7 @@ class Assessment:
             found.append(f"recipes.trainer.shard_size: {size} does not divide the {machines.ranks} processes.")
         if self.task and (quantization := self.task.shape.quantization) and recipe.tuning.method != "lora":
             found.append(f"The model is quantised already ({quantization.method}), so it trains with tuning=lora only.")
+        found += unknown_targets(self.task) if self.task else []
         if self.task and 0 < (share := vllm_bytes(self.task, machines)) < (model := 2 * self.task.shape.parameters):
             found.append(
                 f"recipes.technique.vllm_memory_share gives vLLM {share / GIB:,.1f} GiB of each card, and its copy of "

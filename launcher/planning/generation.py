@@ -37,6 +37,8 @@ def generation_of(task: Task, machines: Machines, choices: Choices, footprint: F
         return Generation(min(sequences, _LARGEST_BATCH), sequences, False, between_steps, between_steps)
     total = weights_of(task.shape, task.method, choices.compute_bytes, choices.shard_size).total
     whole = max(0, total.gathered_bytes(choices.compute_bytes) * choices.sharded - between_steps.communication)
+    if not choices.sharded and choices.compute_bytes < FLOAT32:  # The trained weights are cast once for all tokens.
+        between_steps = between_steps.plus(weights=total.trained * choices.compute_bytes)
     free = (machines.usable_gib or math.inf) * GIB - sum(between_steps)
     gathers_whole = rollouts.gather == "whole" or (rollouts.gather == "auto" and whole <= _WHOLE_SHARE * free)
     each = cache_bytes(task.shape, work.longest, choices.compute_bytes)

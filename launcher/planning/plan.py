@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from launcher.planning.assessment import Assessment, assess
+from launcher.planning.assessment import Assessment, assess, unknown_targets
 from launcher.planning.hardware import Instance
 from launcher.planning.machines import this_machine
 from launcher.planning.memory import Choices
@@ -61,7 +61,7 @@ class Plan:
 
 def _planned(config: Config, data: "DataProfile | None", here: Instance | None) -> Plan:
     assessment = assess(config, data, here)
-    if assessment.is_comfortable or assessment.fits is None:
+    if assessment.is_comfortable or assessment.fits is None or (assessment.task and unknown_targets(assessment.task)):
         return Plan(assessment, data)
     from launcher.planning.advice import Adviser
 

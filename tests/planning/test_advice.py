@@ -24,6 +24,7 @@ def offers(plan, overrides):
     return [" ".join(alternative["overrides"]) for alternative in alternatives]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
@@ -92,6 +93,11 @@ def test_a_group_that_does_not_divide_the_processes_is_refused(plan):
     assert content["problems"] == ["recipes.trainer.shard_size: 3 does not divide the 8 processes."]
 
 
+def test_a_misspelt_adapter_target_is_refused_before_the_queue(cli):
+    refused = cli(*job("qwen3_8b", "lora", "p5.48xlarge", "recipes.tuning.target_modules=[q_prj]"), *DRY_RUN)
+    assert refused.status == 2 and "Did you mean q_proj?" in refused.err
+
+
 def test_llama_70b_on_two_l40s(plan):
     content = plan(TWO_L40S)
     assert (content["parameters"], content["trainable_parameters"]) == (70_553_706_496, 103_546_880)
@@ -104,6 +110,7 @@ def test_plain_lora_on_those_cards_is_advised_to_use_qlora(plan):
     assert offers(plan, [TWO_L40S, "tuning=lora"])[0] == "tuning=qlora"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [["tuning=lora", "recipes.trainer.strategy=ddp"], ["tuning=lora"], []])
 def test_the_same_from_an_awq_checkpoint(plan, model_folder, settings):
     overrides = [TWO_L40S, model_folder(name="llama-3.3-70b-instruct-awq", quantization_config=AWQ), *settings]

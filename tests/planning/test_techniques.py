@@ -36,6 +36,7 @@ def test_generation_fits_itself_in_unless_the_user_sizes_it(plan):
     assert refused["alternatives"][0]["overrides"] == ["recipes.technique.rollout_batch_size=auto"]
 
 
+@pytest.mark.slow
 def test_a_model_larger_than_a_card_generates_block_by_block_and_slowly(plan):
     overrides = job("llama3_3_70b_instruct", "lora", "p5.48xlarge", *RL)
     blocks, whole = plan(*overrides), plan(*overrides, "tuning=qlora")
@@ -44,6 +45,7 @@ def test_a_model_larger_than_a_card_generates_block_by_block_and_slowly(plan):
     assert plan(*overrides, "recipes.technique.gather=whole")["fits"] is False
 
 
+@pytest.mark.slow
 def test_a_colocated_vllm_takes_its_share_and_must_hold_the_model(plan):
     vllm = [*RL, "recipes.technique.vllm=colocate"]
     assert plan(*job(LLAMA_8B, "lora", "p5.48xlarge", *vllm))["memory_gib"]["generation"] == 0.3 * 80

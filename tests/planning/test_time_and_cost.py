@@ -54,6 +54,7 @@ def test_the_range_is_near_published_h100_speeds(plan, model, tuning, devices, l
     assert slowest < published < 1.2 * fastest
 
 
+@pytest.mark.slow
 def test_the_ranking_is_by_cost_and_each_row_can_be_pasted(plan):
     overrides = job("qwen3_32b", "qlora", "g5.xlarge", STEPS)
     rows = plan(*overrides, "--rank")["ranking"]
