@@ -1,5 +1,6 @@
 """The command line: one module for each verb, and all printing for people."""
 
+import gc
 import io
 import os
 import sys
@@ -28,13 +29,24 @@ VERBS = {
 _EXIT_INTERRUPTED = 130
 
 
-def _dispatch(arguments: list[str]) -> int:
+def _run_verb(verb: str, arguments: Sequence[str], own_process: bool) -> int:
+    gc.disable()  # Imports make many objects and no garbage; collecting among them costs a fifth of a dry run.
+    try:
+        module = import_module(f"{__name__}.{verb}")
+    finally:
+        if own_process:
+            gc.freeze()
+        gc.enable()
+    return int(module.run([*arguments]))
+
+
+def _dispatch(arguments: Sequence[str], own_process: bool) -> int:
     first = arguments[0] if arguments else ""
     if first in VERBS:
-        return int(import_module(f"{__name__}.{first}").run(arguments[1:]))
+        return _run_verb(first, arguments[1:], own_process)
     if first.isalpha():
         raise Refusal(f"{first!r} is neither a command nor KEY=VALUE.{did_you_mean(first, VERBS)} See --help.")
-    return int(import_module(f"{__name__}.launch").run(arguments))
+    return _run_verb("launch", arguments, own_process)
 
 
 def _report(error: Exception, lines: Sequence[str]) -> None:
@@ -49,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     log_to(sys.stderr)
     try:
-        return _dispatch(sys.argv[1:] if arguments is None else [*arguments])
+        return _dispatch(sys.argv[1:] if arguments is None else arguments, own_process=arguments is None)
     except Refusal as refusal:
         _report(refusal, refusal.problems)
         return EXIT_REFUSED

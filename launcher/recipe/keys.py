@@ -40,7 +40,7 @@ def split_key(key: str) -> list[str]:
     """The parts of a dotted key. A name in a map of texts may have dots of its own, as Kubernetes labels do."""
     parts, types = key.split("."), [Config]
     for index, part in enumerate(parts):
-        if any(get_origin(member) is dict and get_args(member)[-1] is str for member in types):
+        if any(get_origin(member) is dict and get_args(member)[-1] in (str, list[str]) for member in types):
             return [*parts[:index], ".".join(parts[index:])]
         types = [child for member in types for child in _child_types(member, part)]
     return parts

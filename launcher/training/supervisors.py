@@ -55,7 +55,13 @@ def run_elastic_agent(config: Config, devices: int, program: Sequence[str]) -> i
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
     launch_config, command, arguments = config_from_args(get_args_parser().parse_args([*options, *program]))
     launch_config.signals_to_handle = "SIGQUIT"  # torch's own handler gives up on the workers at a second signal.
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    # Another node, the one that holds the store included, may still be tokenising or downloading.
+    patience = int(config.recipes.trainer.timeout_minutes * 60)
+    launch_config.rdzv_configs = {"join_timeout": patience, "read_timeout": patience, **launch_config.rdzv_configs}
+    launch_config.rdzv_configs["timeout"] = patience
+    # The agent logs a stop, or a peer that exits first, as an error with a traceback. We report failures ourselves.
+    for name in ("", ".agent.server.api", ".multiprocessing.api"):
+        logging.getLogger(f"torch.distributed.elastic{name}").setLevel(logging.CRITICAL)
 
     def stop_workers() -> NoReturn:
         raise SignalException("asked to stop", sigval=signal.SIGTERM)

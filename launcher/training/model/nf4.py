@@ -1,5 +1,6 @@
 """4-bit weights for QLoRA: bitsandbytes' NF4 with double quantisation, in modules that FSDP can shard."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -83,6 +84,7 @@ def quantize_experts(block: nn.Module, slot: Slot) -> None:
         steps = slot.module.parametrizations[slot.attribute]  # type: ignore[index]
         del steps[1:]
 
+    warnings.filterwarnings("ignore", "Could not find any LoRA parametrization", UserWarning)
     for wrapper in block.modules():
         if getattr(wrapper, "parameter_name", None) == slot.attribute and slot.module in wrapper.modules():
             wrapper.register_forward_hook(drop_adapter_step, always_call=True)
