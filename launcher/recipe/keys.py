@@ -36,11 +36,16 @@ def _child_types(annotation: Any, part: str) -> list[Any]:
     return []
 
 
+def _maps_to_texts(annotation: Any) -> bool:
+    values = alternatives(get_args(annotation)[-1]) if get_origin(annotation) is dict else []
+    return any(value is str or get_origin(value) is list for value in values)
+
+
 def split_key(key: str) -> list[str]:
     """The parts of a dotted key. A name in a map of texts may have dots of its own, as Kubernetes labels do."""
     parts, types = key.split("."), [Config]
     for index, part in enumerate(parts):
-        if any(get_origin(member) is dict and get_args(member)[-1] in (str, list[str]) for member in types):
+        if any(map(_maps_to_texts, types)):
             return [*parts[:index], ".".join(parts[index:])]
         types = [child for member in types for child in _child_types(member, part)]
     return parts
