@@ -27,6 +27,7 @@ def work(config: "Config", place: "Place", stop: threading.Event) -> int:
     from launcher.training.job import Job
 
     log_to(sys.stdout, logging.INFO if place.rank == 0 else logging.ERROR)
+    logging.getLogger("launcher").propagate = False  # Some libraries give the root logger a handler too.
     where = Whereabouts("starting", place.rank)
     try:
         return Job(config, place, where, stop.is_set).run()

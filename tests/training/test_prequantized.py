@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from launcher.data.prepare import prepare
 from launcher.recipe.compose import load
+from launcher.runs.folder import RunFolder
 from launcher.support.errors import Refusal
 from tests.support.tiny import save_tiny_model
-from tests.training.harness import train
+from tests.training.harness import Trained
 from tests.training.plain import load_plain, our_model, plain_loss
 
 GROUP, ZERO = 32, 8
@@ -55,15 +56,18 @@ def quantize(folder, method):
 @pytest.mark.full
 @pytest.mark.skipif(find_spec("gptqmodel") is None, reason="needs the awq extra: make test-awq")
 @pytest.mark.parametrize("method", SETTINGS)
-def test_lora_trains_and_the_true_parameter_count_is_reported(tiny_job, tmp_path, method):
+def test_lora_trains_and_the_true_parameter_count_is_reported(tiny_job, tmp_path, cli, method):
     folder = save_tiny_model(tmp_path / "model", hidden_size=64, intermediate_size=128)
     plain = quantize(folder, method)
     job = [*tiny_job, f"recipes.model.name_or_path={folder}", "recipes.training.global_batch_size=28"]
     job.append("recipes.training.max_steps=3")
-    run = train(tmp_path / "run", job, processes=2).succeeded()
+    # Not forked: gptqmodel starts a thread when it is imported.
+    result = cli(*job, "recipes.run.name=run", f"recipes.trainer.devices={2 if method == 'awq' else 1}")
+    assert result.status == 0, result.out + result.err
+    run = Trained(RunFolder(tmp_path / "results" / "run"), [0])
     assert run.column("loss")[0] == pytest.approx(plain_loss(plain, prepare(load(job)).train).item(), abs=0.02)
     assert run.column("loss")[-1] < run.column("loss")[0] - 0.5
-    assert f"{plain.num_parameters():,} parameters" in run.log
+    assert f"{plain.num_parameters():,} parameters" in result.out
     assert len(load_file(run.outputs.model_dir / "adapter_model.safetensors")) == 2 * 7 * 2
 
 
