@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.support.environment import ROOT, SHARED
 from tests.support.helpers import free_port, missing_service, wait_until
 
-TOOL_FOLDERS = [ROOT / ".tools" / "k8s" / "bin", Path("/opt/hl-k8s/bin"), Path("/usr/sbin")]
+TOOL_FOLDERS = [ROOT / ".tools" / "k8s" / "bin", Path("/usr/sbin")]
 # Addresses as names, so that they resolve without a change to /etc/hosts.
 NODES = ["127.0.0.11", "127.0.0.12"]
 
