@@ -10,6 +10,7 @@ from typing import NamedTuple
 from launcher.data.conversations import Conversation
 from launcher.data.findings import Findings, Origin
 from launcher.data.limits import BadRecord
+from launcher.data.prompts import Prompt, render_prompt, template_notes
 from launcher.data.reading import Item, Settings, Text
 from launcher.data.rendering import MarkedText, Renderer
 from launcher.data.sources import DataFile
@@ -37,6 +38,7 @@ class Side(NamedTuple):
 class EncodedChat(NamedTuple):
     origin: Origin
     examples: list[tuple[Side, ...]]
+    extra: bytes = b""
 
 
 class EncodedText(NamedTuple):
@@ -132,6 +134,23 @@ class Encoder:
             findings.drop(reason, origin)
         return [] if reason else kept
 
+    def _prompt(self, prompt: Prompt, origin: Origin, findings: Findings) -> EncodedChat:
+        """A prompt is never cut: the model would answer another question."""
+        settings, template = self._settings, load_template(self._tokenizer)
+        is_huge = sum(len(turn["content"]) for turn in prompt.turns) > self._most_characters
+        ids = array("i", () if is_huge else render_prompt(prompt, template))
+        findings.judged += 1
+        findings.longest = max(findings.longest, len(ids))
+        if is_huge or len(ids) >= settings.max_length:
+            findings.drop(f"the prompt fills max_length={settings.max_length}", origin)
+            return EncodedChat(origin, [])
+        if len(ids) + settings.max_new_tokens > settings.max_length:
+            findings.note(f"The prompt leaves less than max_new_tokens within max_length={settings.max_length}", origin)
+        for note in template_notes(prompt, template, gets_tools=settings.technique == "mtrl"):
+            findings.note(note, origin)
+        self._require_embedded(ids)
+        return EncodedChat(origin, [(Side(ids, bytes(len(ids))),)], prompt.stored())
+
     def _text(self, piece: Text) -> "array[int]":
         vocabulary, text = self._vocabulary, piece.text
         if piece.opens and vocabulary.adds_bos:
@@ -150,7 +169,11 @@ class Encoder:
                 f"only {self._id_limit}. Use the model's own tokenizer, or resize its embeddings first"
             )
 
-    def _item(self, item: Conversation | Text, origin: Origin, findings: Findings) -> EncodedChat | EncodedText:
+    def _item(
+        self, item: Conversation | Prompt | Text, origin: Origin, findings: Findings
+    ) -> EncodedChat | EncodedText:
+        if isinstance(item, Prompt):
+            return self._prompt(item, origin, findings)
         if isinstance(item, Conversation):
             examples = self._chat(item, origin, findings)
             for side in (side for example in examples for side in example):

@@ -1,6 +1,6 @@
 """Tokenised examples, as training and planning see them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ class Tokens:
 class Example:
     sequences: tuple[Tokens, ...]  # One; for a preference pair, the chosen and the rejected.
     origin: str  # File and line, for messages.
+    extra: bytes = field(default=b"", kw_only=True)  # Of a prompt for reinforcement learning, its whole record.
 
 
 class ExampleSet(Protocol):

@@ -124,11 +124,23 @@ def detect_form(columns: Collection[str], mapped: dict[str, str], *, raw_text: b
     return Form("text", text=text) if text and not mapped and not Form("text", text=text).unused(columns) else None
 
 
+def prompt_form(columns: Collection[str], mapped: dict[str, str]) -> Form | None:
+    """For reinforcement learning, where only the prompt has to be found. `completion` is the right answer, if named."""
+    if not all(column in columns for column in mapped.values()):
+        return None
+    free = set(columns) - set(mapped.values())
+    messages = mapped.get("messages") or (None if "prompt" in {*mapped, *free} else _first(_MESSAGES, free))
+    prompt = None if messages else mapped.get("prompt") or _first([*_PROMPTS, "text"], free)
+    system, tools, history = (_first(names, free) for names in _BESIDE)
+    form = Form("prompts", messages, prompt, _context(prompt, free), mapped.get("completion"))
+    return replace(form, system=system, tools=tools, history=history) if messages or prompt else None
+
+
 def _override(part: str, column: str) -> str:
     return shlex.quote(f"recipes.data.columns.{part}={column}")
 
 
-def why_unclear(columns: Sequence[str], mapping: Columns, *, raw_text: bool = False) -> str:
+def why_unclear(columns: Sequence[str], mapping: Columns, *, raw_text: bool = False, prompts: bool = False) -> str:
     """What to tell the user when `detect_form` finds none. `columns` are as the file spells them."""
     found = f"The columns are: {', '.join(name[:60] for name in columns[:40]) or 'none'}."
     plain = {plain_name(name): name for name in columns}
@@ -137,6 +149,8 @@ def why_unclear(columns: Sequence[str], mapping: Columns, *, raw_text: bool = Fa
             return f"recipes.data.columns.{part}: there is no column {column}.{did_you_mean(column, columns)} {found}"
     telling = [name for key, name in plain.items() if not _is_metadata(key)] or ["COLUMN"]
     prompt = mapping.prompt or plain.get(_first([*_PROMPTS, *_TEXTS], plain) or "") or telling[0]
+    if prompts:
+        return f"cannot tell which column is the prompt. {found} Name it, such as {_override('prompt', prompt)}"
     others = [name for name in telling if name != prompt] or ["COLUMN"]
     completion = mapping.completion or plain.get(_first(_COMPLETIONS, plain) or "") or others[0]
     as_text = _override("text", prompt)

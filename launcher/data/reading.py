@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from itertools import chain
 from math import inf
@@ -12,11 +12,13 @@ from launcher.data.conversations import Conversation, conversation_of
 from launcher.data.findings import Findings, Origin
 from launcher.data.forms import KNOWN_COLUMNS, Form, detect_form, mapped_columns, why_unclear
 from launcher.data.limits import BadRecord
+from launcher.data.prompts import Prompt, prompt_of
 from launcher.data.records import Record, RecordFile
 from launcher.data.sources import DataFile
 from launcher.data.turns import text_of, with_plain_names
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.data import Columns
+from launcher.recipe.schema.technique_rl import Grpo
 from launcher.support.errors import Refusal
 
 _PIECE_CHARACTERS = 2**16
@@ -29,19 +31,21 @@ _MOST_SHAPES = 1024
 class Settings:
     """All that decides the examples, apart from the files and the tokenizer."""
 
-    technique: Literal["sft", "pretrain", "dpo"]
+    technique: Literal["sft", "pretrain", "dpo", "rl", "mtrl"]
     columns: Columns
     system_prompt: str | None
     limit: int | None
     max_length: int
     overlong: str
     must_use_columns: bool  # With several files, `columns` may be meant for only some.
+    max_new_tokens: int = 0
+    rewards_needing_an_answer: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, config: Config, split: str, file_count: int) -> "Settings":
         data, name = config.recipes.data, str(config.recipes.technique.name)
         is_train = split == "train"
-        return cls(
+        settings = cls(
             "pretrain" if name == "pretrain" else "dpo" if name == "dpo" else "sft",
             data.columns,
             data.system_prompt,
@@ -50,6 +54,18 @@ class Settings:
             data.overlong,
             must_use_columns=is_train and file_count == 1,
         )
+        if isinstance(technique := config.recipes.technique, Grpo):
+            return replace(
+                settings,
+                technique="mtrl" if name == "mtrl" else "rl",
+                max_new_tokens=technique.max_new_tokens,
+                rewards_needing_an_answer=tuple(technique.rewards_needing_an_answer),
+            )
+        return settings
+
+    @property
+    def reads_prompts(self) -> bool:
+        return self.technique in ("rl", "mtrl")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +77,7 @@ class Text:
     closes: bool = True
 
 
-Item = tuple[Origin, Conversation | Text]
+Item = tuple[Origin, Conversation | Prompt | Text]
 
 
 def _pieces(parts: Iterable[tuple[Origin, str]]) -> Iterator[Item]:
@@ -149,6 +165,10 @@ class Reader:
         technique = self.settings.technique
         if technique == "dpo":
             raise Refusal(f"{origin.describe(self.files)}: technique=dpo needs chosen and rejected, not raw text.")
+        if self.settings.reads_prompts:
+            raise Refusal(
+                f"{origin.describe(self.files)}: reinforcement learning needs prompts in JSONL, CSV or Parquet."
+            )
         if technique == "sft":
             self.findings.note("Raw text: every token is trained, with no chat template", origin)
         if self.settings.system_prompt:
@@ -169,6 +189,23 @@ class Reader:
             self.findings.note("Preference data: SFT trains on the chosen side only", origin)
             conversation = Conversation(conversation.turns, conversation.tools)
         yield origin, conversation
+
+    def _prompt(self, record: dict[str, Any], fields: dict[str, Any], origin: Origin) -> Prompt:
+        settings, needing = self.settings, self.settings.rewards_needing_an_answer
+        prompt = prompt_of(record, fields, mapped_columns(settings.columns), settings.system_prompt)
+        if prompt is None:
+            why = why_unclear(list(record), settings.columns, prompts=True)
+            raise Refusal(*self.findings.problems, f"{origin.describe(self.files)}: {why}")
+        if needing and prompt.ground_truth in (None, ""):
+            raise BadRecord(
+                f"the reward {needing[0]} needs the right answer. Name its column with "
+                "recipes.data.columns.completion, or choose other recipes.technique.rewards"
+            )
+        if "gsm8k" in needing and not any("####" in turn["content"] for turn in prompt.turns):
+            note = "The reward gsm8k looks for `#### NUMBER`, and neither the prompt nor data.system_prompt asks for it"
+            self.findings.note(note, origin)
+        self.findings.forms["prompts"] += 1
+        return prompt
 
     def _lines(self, records: Iterable[Record], number: int) -> Iterator[tuple[Origin, str]]:
         for record in records:
@@ -191,6 +228,9 @@ class Reader:
                 fields = with_plain_names(record.fields)
                 if len(fields) < len(record.fields):
                     raise BadRecord("two fields have the same name but for letter case or spaces. Rename one")
+                if settings.reads_prompts:
+                    yield origin, self._prompt(record.fields, fields, origin)
+                    continue
                 form, notes = forms.of(fields)
                 if form is None:
                     why = why_unclear(list(record.fields), settings.columns, raw_text=settings.technique == "pretrain")

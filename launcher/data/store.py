@@ -20,7 +20,7 @@ from launcher.data.sources import DataFile
 # `group` is shared by the examples of one conversation. `digest` and `prompt_digest` find repeats.
 _COLUMNS = {
     **{"start": "q", "length": "i", "first_length": "i", "trained": "i", "file": "i", "line": "q", "group": "q"},
-    **{"digest": "Q", "prompt_digest": "Q"},
+    **{"digest": "Q", "prompt_digest": "Q", "extra_start": "q", "extra_length": "i"},
 }
 _ROW = struct.Struct("<" + "".join(_COLUMNS.values()))
 _PARTS = {
@@ -28,6 +28,7 @@ _PARTS = {
     "trained": np.dtype(np.bool_),
     "index": np.dtype([(name, f"<{code}") for name, code in _COLUMNS.items()]),
     "documents": np.dtype("<u8"),  # A digest of each raw text, since packing hides their repeats.
+    "extras": np.dtype(np.uint8),
 }
 
 
@@ -37,7 +38,7 @@ def _digest(content: bytes) -> int:
 
 class StoreWriter:
     def __init__(self, parts: dict[str, IO[bytes]]) -> None:
-        self._parts, self._tokens, self._groups = parts, 0, 0
+        self._parts, self._tokens, self._groups, self._extra_bytes = parts, 0, 0, 0
 
     @classmethod
     @contextmanager
@@ -45,7 +46,7 @@ class StoreWriter:
         with ExitStack() as stack:
             yield cls({name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _PARTS})
 
-    def add(self, origin: Origin, examples: Sequence[Sequence[tuple["array[int]", bytes]]]) -> None:
+    def add(self, origin: Origin, examples: Sequence[Sequence[tuple["array[int]", bytes]]], extra: bytes = b"") -> None:
         """Examples that belong together, each a sequence or two of ids and mask."""
         for sides in examples:
             ids, trained = b"".join(ids.tobytes() for ids, _ in sides), b"".join(mask for _, mask in sides)
@@ -53,11 +54,13 @@ class StoreWriter:
             digest, prompt_length = _digest(ids + trained), first_mask.rfind(0) + 1
             prompt_digest = _digest(first_ids[:prompt_length].tobytes()) if prompt_length > 1 else digest
             sizes = (self._tokens, len(trained), len(first_mask), trained.count(1))
-            self._parts["index"].write(_ROW.pack(*sizes, *origin, self._groups, digest, prompt_digest))
+            place = (self._extra_bytes, len(extra))
+            self._parts["index"].write(_ROW.pack(*sizes, *origin, self._groups, digest, prompt_digest, *place))
             self._parts["ids"].write(ids)
             self._parts["trained"].write(trained)
             self._tokens += len(trained)
         self._groups += bool(examples)
+        self._extra_bytes += self._parts["extras"].write(extra)
 
     def add_document(self, ids: "array[int]") -> None:
         self._parts["documents"].write(_digest(ids.tobytes()).to_bytes(8, "little"))
@@ -77,6 +80,7 @@ class StoredExamples:
     trained: NDArray[np.bool_]
     index: NDArray[Any]
     documents: NDArray[np.uint64]
+    extras: NDArray[np.uint8]
     rows: NDArray[np.intp] | None = None
 
     @classmethod
@@ -101,10 +105,11 @@ class StoredExamples:
         return len(self.index if self.rows is None else self.rows)
 
     def __getitem__(self, index: int) -> Example:
-        start, length, first_length, _, file, line, *_ = self.index[
+        start, length, first_length, _, file, line, *_, extra_start, extra_length = self.index[
             index if self.rows is None else self.rows[index]
         ].item()
         bounds = [(start, start + first_length), (start + first_length, start + length)]
         # Copies, since torch warns of arrays that cannot be written to.
         sequences = tuple(Tokens(np.array(self.ids[a:b]), np.array(self.trained[a:b])) for a, b in bounds if a < b)
-        return Example(sequences, Origin(file, line).describe(self.files))
+        extra = self.extras[extra_start : extra_start + extra_length].tobytes()
+        return Example(sequences, Origin(file, line).describe(self.files), extra=extra)

@@ -30,6 +30,12 @@ def _deciding(section: Section, prefix: str) -> dict[str, Any]:
     return settings
 
 
+def _by_content(path: str) -> str:
+    if not os.path.isfile(path):  # noqa: PTH113 - a template may be too long for a path.
+        return path
+    return f"sha256:{hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]}"
+
+
 def identity(recipe: Recipe, data_fingerprint: str | None) -> dict[str, Any]:
     """The settings that decide the trained model. A file within reach counts by its content, not its path."""
     settings = _deciding(recipe, "recipes.")
@@ -38,8 +44,14 @@ def identity(recipe: Recipe, data_fingerprint: str | None) -> dict[str, Any]:
     if "recipes.tuning.target_modules" in settings:
         settings["recipes.tuning.target_modules"] = sorted(set(recipe.tuning.target_modules))
     for key in _FILE_KEYS:
-        if key in settings and os.path.isfile(settings[key]):  # noqa: PTH113 - a template may be too long for a path.
-            settings[key] = f"sha256:{hashlib.sha256(Path(settings[key]).read_bytes()).hexdigest()[:16]}"
+        if key in settings:
+            settings[key] = _by_content(settings[key])
+    for key, (path, suffix) in recipe.technique.named_files().items():
+        in_list, _, index = key.rpartition(".")
+        if index.isdigit():
+            settings[in_list][int(index)] = _by_content(path) + suffix
+        else:
+            settings[key] = _by_content(path) + suffix
     if data_fingerprint is None:
         return settings
     paths = ("recipes.data.train", "recipes.data.val")

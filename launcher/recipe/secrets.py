@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.recipe.keys import delete_key, get_key, set_key
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.technique_judge import JUDGE_KEY
 from launcher.support.errors import Refusal
 from launcher.support.logs import hide
 
@@ -62,13 +63,16 @@ def take_secrets(tree: dict[str, Any]) -> dict[str, str]:
             typed[variable] = value
         hide(typed.get(variable) or os.environ.get(variable, ""))
         set_key(tree, key, f"${{oc.env:{variable}}}")
-    hide(os.environ.get(HUB_TOKEN, ""))
+    for name in (HUB_TOKEN, JUDGE_KEY):
+        hide(os.environ.get(name, ""))
     return typed
 
 
 def secret_references(config: Config) -> dict[str, str]:
     """The job's secret variables, each with the variable on this machine that supplies it."""
-    references = {HUB_TOKEN: HUB_TOKEN} if os.environ.get(HUB_TOKEN) else {}
+    technique = config.recipes.technique
+    passed_on = [HUB_TOKEN, *([JUDGE_KEY] if technique.name == "rlaif" and technique.judge.url else [])]
+    references = {name: name for name in passed_on if os.environ.get(name)}
     tree = config.model_dump(include={"env_vars": True, "recipes": {"model"}})
     for key, variable in _secret_slots(tree).items():
         if reference := _REFERENCE.fullmatch(get_key(tree, key)):

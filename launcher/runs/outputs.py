@@ -63,6 +63,10 @@ class Outputs:
     def merged_dir(self) -> Path:
         return self.path / "merged"
 
+    @property
+    def completions_dir(self) -> Path:
+        return self.path / "completions"
+
     def metrics(self) -> list[dict[str, Any]]:
         if not self.metrics_file.exists():
             return []
@@ -86,6 +90,6 @@ class Outputs:
         aside.mkdir()
         # The state goes last: until then, an interrupted move is taken up again.
         files = self.metrics_file, self.failure_file, self.state_file
-        for path in (self.checkpoints_dir, self.model_dir, self.merged_dir, *files):
+        for path in (self.checkpoints_dir, self.model_dir, self.merged_dir, self.completions_dir, *files):
             if path.exists():
                 path.rename(aside / path.name)

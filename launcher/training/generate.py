@@ -53,7 +53,8 @@ def show_before_and_after(config: Config, outputs: Outputs, example: Example) ->
         return
     tokens = example.sequences[0]
     raw_text = config.recipes.technique.name == "pretrain"
-    prompt = tokens.ids[: min(_SAMPLE_TOKENS, len(tokens.ids) - 1) if raw_text else tokens.trained.argmax()].tolist()
+    answer_start = tokens.trained.argmax() or len(tokens.ids)  # A prompt for reinforcement learning has no answer.
+    prompt = tokens.ids[: min(_SAMPLE_TOKENS, len(tokens.ids) - 1) if raw_text else answer_start].tolist()
     for title, tuned in (("Before tuning", False), ("After tuning", True)):
         speaker = Speaker(config, outputs.model_dir, tuned=tuned)
         shown = {} if tuned else {"Prompt": speaker.tokenizer.decode(prompt)}

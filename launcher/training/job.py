@@ -33,7 +33,7 @@ from launcher.training.objectives.next_token import NextToken
 from launcher.training.optimizer import optimizer_for
 from launcher.training.passes import Interrupted, Passes
 from launcher.training.schedule import Schedule
-from launcher.training.techniques import technique_for
+from launcher.training.techniques.choice import require_installed, technique_for
 from launcher.training.techniques.protocol import Parts
 
 logger = logging.getLogger(__name__)
@@ -71,6 +71,7 @@ class Job:
     def _train(self, data: PreparedData, schedule: Schedule, choices: Choices, checkpoints: Checkpoints) -> bool:
         recipe, layout = self._config.recipes, self._layout
         self._where.phase = "loading the model"
+        require_installed(recipe)
         layout.form_groups(choices.shard_size, choices.cpu_offload)
         model, sharding = build_model(recipe, choices, layout, ModelSource(self._config))
         if recipe.model.adapter:

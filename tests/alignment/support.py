@@ -1,25 +1,16 @@
-"""Data and helpers for the alignment tests."""
+"""Helpers for the alignment tests."""
 
-import random
+import json
+from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from launcher.data.prompts import Prompt
 from launcher.training.optimizer import Optimizer
-
-
-def pairs(count):
-    generator = random.Random(0)
-    terms = [[generator.randrange(100) for _ in range(generator.randint(2, 6))] for _ in range(count)]
-    return [
-        {
-            "prompt": "+".join(map(str, each)),
-            "chosen": f"It is {sum(each)}, thanks" + "!" * generator.randrange(5),
-            "rejected": "No" + "?" * generator.randint(1, 20),
-        }
-        for each in terms
-    ]
+from launcher.training.rollouts.episodes import Episode
 
 
 def keep_gradients(path, rank):
@@ -50,3 +41,24 @@ def assert_same_run(run, reference, *columns):
         assert run.column(column) == pytest.approx(reference.column(column), abs=1e-4), column
     ours, theirs = (load_file(next(each.outputs.model_dir.glob("*.safetensors"))) for each in (run, reference))
     assert sum((ours[name] - theirs[name]).abs().sum() for name in theirs) < 1e-4 * sum(map(torch.numel, ours.values()))
+
+
+def mine(name):
+    return f"{Path(__file__).with_name('user_code.py')}:{name}"
+
+
+def group_of(*texts, truth=None, is_text=True, **columns):
+    prompt = Prompt([{"role": "user", "content": "Q"}], [], columns, truth, is_text)
+    turns = ([{"role": "assistant", "content": text}] for text in texts)
+    return [Episode(n, prompt, "data, line 1", 0, [5, 6], [False, True], own) for n, own in enumerate(turns)]
+
+
+def samples(run, step):
+    return [
+        json.loads(line) for line in (run.outputs.completions_dir / f"step-{step:06}.jsonl").read_bytes().splitlines()
+    ]
+
+
+def assert_reward_rises(run, *, from_below, to_above):
+    rewards = run.succeeded().column("reward")
+    assert fmean(rewards[:3]) < from_below and fmean(rewards[-3:]) > to_above, rewards

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from launcher.data.prepare import prepare
-from tests.alignment.support import assert_same_gradients, assert_same_run, keep_gradients, pairs
+from tests.alignment.records import pairs
+from tests.alignment.support import assert_same_gradients, assert_same_run, keep_gradients
 from tests.support.helpers import write_jsonl
 from tests.training.faults import run_out_of_memory, send_signal
 from tests.training.harness import train
@@ -63,11 +64,13 @@ def trl_loss(policy, reference, examples, folder, **settings):
 @pytest.mark.parametrize(
     ("tuning", "ours", "theirs"),
     [
-        ("lora", ["beta=0.3", "sft_weight=0.5"], {"beta": 0.3, "loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]}),
+        ("lora", ["beta=0.3", "sft_weight=0.5"],
+         {"beta": 0.3, "loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]}),
         ("full", ["loss=ipo", "beta=0.5"], {"beta": 0.5, "loss_type": ["ipo"]}),
         # TRL smooths only in its robust loss, which is ours with the flipped term negated and a divisor:
         # (1 - e) L + e L' = 2 (1 - e) L - (1 - 2 e) robust.
-        ("lora", ["label_smoothing=0.2"], {"label_smoothing": 0.2, "loss_type": ["sigmoid", "robust"], "loss_weights": [1.6, -0.6]}),
+        ("lora", ["label_smoothing=0.2"],
+         {"label_smoothing": 0.2, "loss_type": ["sigmoid", "robust"], "loss_weights": [1.6, -0.6]}),
     ],
 )  # fmt: skip
 def test_loss_and_gradients_match_trl(dpo, tiny_model, tmp_path, tuning, ours, theirs):
@@ -91,7 +94,9 @@ def test_loss_and_gradients_match_trl(dpo, tiny_model, tmp_path, tuning, ours, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tuning", "strategy"), [("lora", "ddp"), ("full", "fsdp"), ("qlora", "fsdp")])
+@pytest.mark.parametrize(
+    ("tuning", "strategy"), [("lora", "ddp"), ("full", "fsdp"), pytest.param("qlora", "fsdp", marks=pytest.mark.full)]
+)
 def test_two_processes_agree_with_one_though_one_runs_out_of_memory(job, finished, tmp_path, tuning, strategy):
     reference = finished(*job, f"tuning={tuning}")
     assert reference.column("val_accuracy")[-1] == 1 and reference.column("accuracy")[0] == 0

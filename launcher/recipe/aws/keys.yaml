@@ -260,8 +260,11 @@ keys:
     model.path|model.tokenizer_path|model.input_tokenizer: {unused: no_critic}
   recipes.training_config.reward_model.reward_kwargs.kwargs:
     model_id: recipes.technique.judge.model
-    llmj_prompt_template_path: recipes.technique.judge.rubric
+    llmj_prompt_template_path:
+      to: recipes.technique.judge.rubric
+      values: {/opt/ml/code/verl/cot.jinja: reasoning, /opt/ml/code/verl/evaluate.jinja: helpfulness,
+        /opt/ml/code/verl/faithfulness.jinja: faithfulness, /opt/ml/code/verl/summarize.jinja: summary}
   recipes.training_config.custom_reward_function:
-    name: {convert: reward_name}
+    name: {to: recipes.technique.rewards, convert: reward_name, values: {prime_math: math}}
     path: {convert: reward_file}
     lambda_arn: recipes.technique.rewards

@@ -75,6 +75,7 @@ trainers:
       recipes.training.weight_decay: 0.01
       recipes.training_config.data.train_val_split_ratio: 0.9
     adapters: {recipes.exp_manager.merge: true}
+    rlaif: {recipes.technique.judge.model: "bedrock/openai.gpt-oss-120b-1:0", recipes.technique.judge.rubric: summary}
   checkpointless:
     always:
       recipes.training.weight_decay: 0.1
@@ -141,9 +142,10 @@ series:
     trainer: mtrl
     usual: {technique: mtrl, tuning: lora, length: 65536, batch: 128, rate: 1.0e-5, steps: 100, rank: 32, alpha: 64}
     folders:
-      gemma: [gemma-4-31b]
+      # One episode of this length is too much for an 80 GB card with the two larger models.
+      gemma: [gemma-4-31b: {instance: p5e.48xlarge}]
       gpt_oss: [gpt-oss-20b]
-      qwen-0_7_0: [qwen-3-dot-6-27b: {rate: 4.0e-5}]
+      qwen-0_7_0: [qwen-3-dot-6-27b: {rate: 4.0e-5, instance: p5e.48xlarge}]
   - name: verl-dpo-*-fft
     trainer: verl
     usual: {technique: dpo, tuning: full, length: 4096, batch: 32, rate: 5.0e-5, epochs: 3}

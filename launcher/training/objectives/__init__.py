@@ -1,4 +1,4 @@
-"""A technique is an objective, plugged into the one loop."""
+"""What a pass computes from the labels' log-probabilities."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,10 +6,8 @@ from typing import Protocol
 import torch
 
 from launcher.data.examples import ExampleSet
-from launcher.recipe.schema import Recipe
 from launcher.training.batches import MicroBatch
 from launcher.training.model.scores import Scores
-from launcher.training.objectives.next_token import NextToken
 
 
 class Objective(Protocol):
@@ -18,7 +16,3 @@ class Objective(Protocol):
     def loss(self, scores: Scores, batch: MicroBatch) -> torch.Tensor: ...
 
     def denominator(self, examples: ExampleSet, indices: Sequence[int]) -> float: ...
-
-
-def objective_for(recipe: Recipe) -> Objective:
-    return {"sft": NextToken, "pretrain": NextToken}[recipe.technique.name]()

@@ -6,6 +6,7 @@ recipes:
     fresh_at: null
   model:
     name_or_path: deepseek-ai/DeepSeek-R1-Distill-Llama-8B
+    adapter: null
     hf_access_token: '***'
     dtype: auto
     chat_template: null

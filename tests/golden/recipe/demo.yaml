@@ -6,6 +6,7 @@ recipes:
     fresh_at: null
   model:
     name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+    adapter: null
     hf_access_token: null
     dtype: auto
     chat_template: null

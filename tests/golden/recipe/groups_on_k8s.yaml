@@ -6,6 +6,7 @@ recipes:
     fresh_at: null
   model:
     name_or_path: Qwen/Qwen3-8B
+    adapter: null
     hf_access_token: null
     dtype: auto
     chat_template: null

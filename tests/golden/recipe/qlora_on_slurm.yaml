@@ -6,6 +6,7 @@ recipes:
     fresh_at: null
   model:
     name_or_path: meta-llama/Llama-3.3-70B-Instruct
+    adapter: null
     hf_access_token: null
     dtype: auto
     chat_template: null

@@ -1,0 +1,78 @@
+"""Prompts for reinforcement learning. The model writes the answers, and the other columns go to the rewards."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from launcher.data.conversations import conversation_of
+from launcher.data.examples import Example
+from launcher.data.forms import Form, prompt_form
+from launcher.data.limits import BadRecord
+from launcher.data.rendering import SYSTEM_IN_USER, TOOLS_AS_TEXT
+from launcher.data.tables import plain_name
+from launcher.data.template import ChatTemplate, TemplateError
+from launcher.data.turns import Turn, decoded, text_or_turns
+
+_ANSWERS = ("ground_truth", "answer", "reference_answer", "solution", "completion", "output", "response", "target")
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    turns: list[Turn]
+    tools: list[dict[str, Any]]
+    columns: dict[str, Any]  # The record's other fields, by the names that the file gives them.
+    ground_truth: Any
+    is_text: bool  # The file has it as a string, and not as messages.
+
+    @classmethod
+    def of(cls, example: Example) -> "Prompt":
+        return cls(*json.loads(example.extra))
+
+    def stored(self) -> bytes:
+        return json.dumps([self.turns, self.tools, self.columns, self.ground_truth, self.is_text], default=str).encode()
+
+    def as_columns(self) -> dict[str, Any]:
+        return self.columns | {"ground_truth": self.ground_truth}
+
+
+def _ground_truth(fields: dict[str, Any], form: Form) -> Any:
+    if form.completion:
+        return fields[form.completion]
+    verl = fields.get("reward_model")
+    verl = decoded(verl, "reward_model") if isinstance(verl, str) and verl.startswith("{") else verl
+    nested = [verl.get("ground_truth")] if isinstance(verl, dict) else []
+    return next((value for value in (*nested, *map(fields.get, _ANSWERS)) if value not in (None, "")), None)
+
+
+def prompt_of(
+    record: dict[str, Any], fields: dict[str, Any], mapped: dict[str, str], system_prompt: str | None
+) -> Prompt | None:
+    """None where no column is known to hold the prompt. `fields` is the record by its plain names."""
+    form = prompt_form(fields, mapped)
+    if form is None:
+        return None
+    chat, truth = conversation_of(fields, replace(form, completion=None), system_prompt), _ground_truth(fields, form)
+    turns = [{key: value for key, value in turn.items() if key != "weight"} for turn in chat.turns]
+    if turns and turns[-1]["role"] == "assistant":  # A whole conversation: its last turn is the right answer.
+        answer = turns.pop()["content"]
+        truth = answer if truth is None else truth
+    source = form.prompt or form.messages or ""
+    if not any(turn["content"].strip() for turn in turns if turn["role"] != "system"):
+        raise BadRecord.in_field(source, "the prompt is empty")
+    given = fields[source]
+    is_text = bool(form.prompt) and isinstance(given, str) and text_or_turns(given, "", source)[0]["role"] == ""
+    columns = {name: value for name, value in record.items() if plain_name(name) not in ("prompt", "messages")}
+    return Prompt(turns, chat.tools, columns, truth, is_text)
+
+
+def template_notes(prompt: Prompt, template: ChatTemplate, gets_tools: bool) -> list[str]:
+    tools_as_text = (gets_tools or bool(prompt.tools)) and not template.has_tools
+    system_in_user = (prompt.turns[0]["role"] == "system" or tools_as_text) and not template.has_system
+    return [TOOLS_AS_TEXT] * tools_as_text + [SYSTEM_IN_USER] * system_in_user
+
+
+def render_prompt(prompt: Prompt, template: ChatTemplate, tools: list[dict[str, Any]] | None = None) -> list[int]:
+    try:
+        return template.vocabulary.ids(template.render(prompt.turns, tools or prompt.tools, prompt=True, extended=True))
+    except TemplateError as error:
+        raise BadRecord(f"the chat template cannot render this prompt: {error}") from None

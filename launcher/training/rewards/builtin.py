@@ -1,0 +1,111 @@
+"""The built-in rewards, with the signature that TRL gives its own."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+Completion = str | list[dict[str, Any]]
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
+_NUMBER = rf"(?<![\w.])(?:[-+\u2212]\$?|\$[-+\u2212]?)?{_DIGITS}"
+# Not the start of 3/4, 1,23 or 1e5, each of which is another number.
+_AFTER_HASHES = re.compile(rf"[ \t*]*({_NUMBER})(?![.,/eE]?\d)")
+
+
+def text_of(completion: Completion) -> str:
+    """Of an episode, the last thing that the model said."""
+    if isinstance(completion, str):
+        return completion
+    return next((str(turn["content"]) for turn in reversed(completion) if turn["role"] == "assistant"), "")
+
+
+def _answer(completion: Completion) -> str:
+    return text_of(completion).rpartition("</think>")[2]
+
+
+def _value(number: str) -> Decimal:
+    return Decimal(re.sub(r"[$,]", "", number).replace("\u2212", "-"))
+
+
+def _marked_number(text: str) -> Decimal | None:
+    _, hashes, rest = text.rpartition("####")
+    found = _AFTER_HASHES.match(rest.lstrip()) if hashes else None
+    return _value(found[1]) if found else None
+
+
+def _last_number(text: str) -> Decimal | None:
+    numbers = re.findall(_NUMBER, text)
+    return _value(numbers[-1]) if numbers else None
+
+
+def _right_number(truth: Any) -> Decimal:
+    if isinstance(truth, int | float):
+        return Decimal(str(truth))
+    number = _marked_number(truth if "####" in str(truth) else f"#### {truth}")
+    if number is None:
+        raise ValueError(f"the answer {str(truth)[-40:]!r} is neither a number nor ends in #### NUMBER")
+    return number
+
+
+def _same_number(
+    find: Callable[[str], Decimal | None], completions: list[Completion], ground_truth: list[Any]
+) -> list[float]:
+    pairs = zip(completions, ground_truth, strict=True)
+    return [float(find(_answer(completion)) == _right_number(truth)) for completion, truth in pairs]
+
+
+def _accepted(truth: Any) -> list[str]:
+    return [str(each).strip() for each in (truth if isinstance(truth, list) else [truth])]
+
+
+def _exact_match(completions: list[Completion], ground_truth: list[Any]) -> list[float]:
+    pairs = zip(completions, ground_truth, strict=True)
+    return [float(_answer(completion).strip() in _accepted(truth)) for completion, truth in pairs]
+
+
+def _regex(pattern: re.Pattern[str], completions: list[Completion], ground_truth: list[Any]) -> list[float]:
+    def reward(completion: Completion, truth: Any) -> bool:
+        matches = list(pattern.finditer(text_of(completion)))
+        return bool(matches) and (not pattern.groups or (matches[-1][1] or "").strip() in _accepted(truth))
+
+    return [float(reward(*pair)) for pair in zip(completions, ground_truth, strict=True)]
+
+
+def _as_messages(completions: list[Completion]) -> list[list[dict[str, str]]]:
+    return [[{"role": "assistant", "content": text_of(completion)}] for completion in completions]
+
+
+def _from_trl(name: str) -> Callable[..., Any]:
+    try:
+        import trl.rewards
+
+        if name == "math":
+            import math_verify  # noqa: F401 - TRL would miss it only at the first call.
+    except ImportError as error:
+        raise ImportError(f"{error}. Install the rl extra: `pip install '.[rl]'`") from None
+    if name == "think_format":
+        think_format = trl.rewards.think_format_reward
+        return lambda completions: think_format(_as_messages(completions))
+    accuracy = trl.rewards.accuracy_reward
+
+    def math(completions: list[Completion], ground_truth: list[Any]) -> list[float]:
+        truths = [str(truth).rpartition("####")[2].strip() for truth in ground_truth]
+        # Bare LaTeX, as verl's data has it, is not read as maths without delimiters.
+        truths = [truth if re.search(r"\$|\\boxed|\\[\[(]", truth) else f"${truth}$" for truth in truths]
+        rewards = accuracy(_as_messages(completions), truths)
+        if None in rewards:
+            raise ValueError(f"the answer {truths[rewards.index(None)][-40:]!r} cannot be read as maths")
+        return list(rewards)
+
+    return math
+
+
+def builtin_reward(name: str, pattern: str | None = None) -> Callable[..., Any]:
+    own: dict[str, Callable[..., Any]] = {
+        "gsm8k": partial(_same_number, _marked_number),
+        "last_number": partial(_same_number, _last_number),
+        "exact_match": _exact_match,
+        "regex": partial(_regex, re.compile(pattern or "")),
+    }
+    return own.get(name) or _from_trl(name)

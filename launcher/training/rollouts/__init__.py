@@ -1,0 +1,1 @@
+"""Sampling completions and episodes from the model in training."""

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Train Mistral 7B v0.3 with GRPO and LoRA, judged by GPT-OSS 120B on Bedrock.
+set -euo pipefail
+root="${SAGEMAKER_TRAINING_LAUNCHER_DIR:-$(dirname "${BASH_SOURCE[0]}")/../..}"
+
+HYDRA_FULL_ERROR=1 exec python3 "$root/main.py" \
+  recipes=fine-tuning/mistral/mistral_7b_v0_3_rlaif \
+  cluster="${CLUSTER:-slurm}" \
+  container="${CONTAINER:-}" \
+  recipes.exp_manager.exp_dir="${EXP_DIR:-}" \
+  recipes.data.train="${TRAIN_DIR:-}" \
+  recipes.data.val="${VAL_DIR:-}" \
+  "$@"

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Align SmolLM2 1.7B to preference pairs with DPO and LoRA.
+set -euo pipefail
+root="${SAGEMAKER_TRAINING_LAUNCHER_DIR:-$(dirname "${BASH_SOURCE[0]}")/../..}"
+
+HYDRA_FULL_ERROR=1 exec python3 "$root/main.py" \
+  recipes=fine-tuning/small/smollm2_1_7b_dpo \
+  cluster="${CLUSTER:-slurm}" \
+  container="${CONTAINER:-}" \
+  recipes.exp_manager.exp_dir="${EXP_DIR:-}" \
+  recipes.data.train="${TRAIN_DIR:-}" \
+  recipes.data.val="${VAL_DIR:-}" \
+  "$@"

@@ -1,0 +1,17 @@
+# @package _global_
+# Train Llama 3.1 8B with GRPO and LoRA, judged by GPT-OSS 120B on Bedrock.
+# Hardware: 1 x g6e.12xlarge (4 L40S, 48 GB each).
+defaults:
+  - override /model: llama3_1_8b_instruct
+  - override /technique: rlaif
+  - override /tuning: lora
+
+instance_type: g6e.12xlarge
+recipes:
+  technique:
+    max_new_tokens: 1024
+    judge:
+      model: bedrock/openai.gpt-oss-120b-1:0
+      rubric: builtin:helpfulness
+  data:
+    max_length: 3072

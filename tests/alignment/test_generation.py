@@ -1,0 +1,70 @@
+from datetime import timedelta
+
+import pytest
+import torch
+
+from launcher.recipe.compose import load
+from launcher.training.layout import Layout, Place
+from launcher.training.model.scores import ChunkedScores, PlainScores
+from launcher.training.objectives.log_probs import at_temperature, label_log_probs
+from launcher.training.rollouts import decoding
+from launcher.training.rollouts.decoding import Sampling
+from launcher.training.rollouts.episodes import Request
+from launcher.training.rollouts.sampler import OwnSampler
+from launcher.training.techniques.protocol import Parts
+from tests.training.architectures import NAMES, save_architecture
+from tests.training.plain import load_plain, our_model
+
+IN_CI = ("llama", "gpt_oss", "nemotron_h", "unknown")  # Plain, windowed, recurrent, and off the fast path.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.full) for name in NAMES]
+)
+def test_a_padded_cached_batch_samples_what_plain_passes_do(grpo, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(decoding, "_PROMPT_TOKENS_A_PASS", 21)  # Prompts are read in pieces.
+    folder = save_architecture(name, tmp_path)
+    config = load([*grpo, "technique=rlvr", "tuning=full", f"recipes.model.name_or_path={folder}"])
+    model, passes = our_model(config)
+    layout = Layout(Place(), timedelta(minutes=1))
+    parts = Parts(config, None, None, layout, model, passes._sharding, passes, None, lambda: False)
+    prompts = [tuple(range(10, 33)), (40, 41, 42), tuple(range(10, 33)), tuple(range(50, 62))]
+    requests = [Request(ids, limit, seed) for seed, (ids, limit) in enumerate(zip(prompts, (3, 7, 6, 1), strict=True))]
+    sampler, sampling = OwnSampler(parts, config.recipes.technique, [], 64), Sampling(0.05)
+    with sampler.generating():
+        completions = sampler.complete(requests, sampling)
+    plain = load_plain(folder)
+    for request, completion in zip(requests, completions, strict=True):
+        ids, generator = list(request.ids), torch.Generator().manual_seed(request.seed)
+        for _ in range(request.max_tokens):
+            logits = plain(input_ids=torch.tensor([ids]), use_cache=False).logits[:, -1].detach()
+            ids += sampling.next_tokens(logits, [generator]).tolist()
+        assert completion == ids[len(request.ids) :]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "weights"),
+    [
+        (Sampling(1.0), [0.1, 0.5, 0.15, 0.25]),
+        (Sampling(0.5), [0.01, 0.25, 0.0225, 0.0625]),
+        (Sampling(1.0, top_p=0.8), [0, 0.5, 0.15, 0.25]),
+        (Sampling(1.0, top_k=2), [0, 0.5, 0, 0.25]),
+        (Sampling(0), [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_come_with_the_right_frequencies(sampling, weights):
+    logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().expand(6000, 4)
+    tokens = sampling.next_tokens(logits, [torch.Generator().manual_seed(0)] * 6000)
+    shares = (tokens.bincount(minlength=4) / 6000).tolist()
+    assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.02)
+    assert [share == 0 for share in shares] == [weight == 0 for weight in weights]
+
+
+def test_the_temperature_divides_logits_after_their_soft_cap():
+    torch.manual_seed(0)
+    hidden, weight, labels = torch.randn(5, 8), torch.randn(11, 8), torch.arange(5)
+    logits = 3 * (hidden @ weight.T / 3).tanh()
+    expected = (logits / 0.6).log_softmax(dim=-1).diagonal()
+    for scores in (ChunkedScores(hidden, weight, labels, 3.0, 2, torch.float32), PlainScores(logits, labels)):
+        torch.testing.assert_close(label_log_probs(at_temperature(scores, 0.6)), expected)

@@ -1,0 +1,216 @@
+import json
+from contextlib import closing, nullcontext
+from importlib.resources import files
+
+import pytest
+import torch
+
+from launcher.data.prompts import Prompt
+from launcher.data.template import load_template
+from launcher.data.tokenizer import TokenizerFiles
+from launcher.recipe.compose import load
+from launcher.support.errors import Refusal
+from launcher.training.rollouts.dialogue import Dialogue
+from launcher.training.rollouts.episodes import Episode
+from launcher.training.rollouts.tool_calls import Call, ToolFormat, calling_turn, result_turns
+from launcher.training.rollouts.toolbox import Toolbox
+from launcher.training.user_code.sandbox import Sandbox
+from tests.alignment.support import assert_reward_rises, assert_same_run, mine, samples
+from tests.support.helpers import write_jsonl
+from tests.support.tiny import byte_tokenizer
+from tests.training.harness import train
+from tests.training.plain import load_plain
+
+pytestmark = pytest.mark.slow
+# It shows tools in few tokens, which a tiny model can learn in moments.
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}"
+    "{% for turn in messages %}<|im_start|>{{ turn.role[0] }}{{ turn.content }}"
+    "{% for call in turn.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>a{% endif %}"
+)
+
+
+def called(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+class Scripted:
+    """A sampler that says these turns."""
+
+    generating = nullcontext
+
+    def __init__(self, vocabulary, turns):
+        self._turns = (vocabulary.ids(turn + "<|im_end|>") for turn in turns)
+
+    def complete(self, requests, sampling):
+        return [next(self._turns)[: request.max_tokens] for request in requests]
+
+
+@pytest.fixture(scope="module")
+def play(grpo):
+    tools = f"recipes.technique.tools=[builtin:calculator,{mine('slow')}]"
+    same = [
+        *grpo,
+        "technique=mtrl",
+        tools,
+        "recipes.technique.max_new_tokens=400",
+        "recipes.technique.max_tool_characters=40",
+    ]
+    with closing(Sandbox(1)) as sandbox:
+        toolbox = Toolbox(load(same).recipes.technique, sandbox)
+
+        def played(turns, *overrides):
+            config = load([*same, *overrides])
+            template = load_template(TokenizerFiles.of(config))
+            episode = Episode(0, Prompt([{"role": "user", "content": "Q"}], [], {}, None, True), "here", 0)
+            dialogue = Dialogue(config, config.recipes.technique, template, template.stop_token_ids, toolbox)
+            dialogue.play([[episode]], Scripted(template.vocabulary, turns), None)
+            return episode, template.vocabulary
+
+        yield played
+
+
+def test_only_what_the_model_sampled_is_trained(play):
+    turns = ["Well " + called("calculator", expression="6*7") + called("calculator", expression="1/0"), "#### 42"]
+    episode, vocabulary = play(turns)
+    tokens = episode.example().sequences[0]
+    assert vocabulary.decode(tokens.ids[tokens.trained].tolist()) == "".join(turn + "<|im_end|>" for turn in turns)
+    assert '"name": "calculator", "description": "Work out' in vocabulary.decode(episode.ids)
+    assert vocabulary.decode(episode.ids).endswith(
+        f"assistant\n{turns[0]}<|im_end|>\n<|im_start|>user\n<tool_response>\n42\n</tool_response>\n<tool_response>\n"
+        "Error: ZeroDivisionError: division by ze\n[2 more characters were cut]\n</tool_response><|im_end|>\n"
+        "<|im_start|>assistant\n#### 42<|im_end|>"
+    )
+    assert [turn["role"] for turn in episode.turns] == ["assistant", "tool", "tool", "assistant"]
+    assert (episode.tool_errors, episode.is_cut) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("call", "told"),
+    [
+        (called("nothing"), "Error: LookupError: there is no tool"),
+        (called("calculator", sum="1"), "Error: TypeError"),
+        ("<tool_call>{oops</tool_call>", "Error: not valid JSON"),
+        ("<tool_call>[1]", "Error: a call is a JSON object"),
+        (called("slow", seconds=600), "Error: no result within 1 s"),
+        (called("slow", seconds=0), "<tool_response>\n zzz"),  # Its result tries to end the turn.
+    ],
+)
+def test_what_goes_wrong_is_told_to_the_model(play, call, told):
+    episode, vocabulary = play([call, "Sorry"])
+    assert told in vocabulary.decode(episode.ids) and episode.turns[-1]["content"] == "Sorry"
+
+
+def test_an_episode_ends_at_its_limits(play):
+    again = [called("calculator", expression="1")] * 9
+    episode, _ = play(again, "recipes.technique.max_turns=2")
+    assert episode.is_cut and len(episode.turns) == 4 and episode.sampled[-1]
+    for spare in (5, 100):
+        limit = len(episode.ids) + spare
+        longer, _ = play(again, f"recipes.data.max_length={limit}")
+        assert longer.is_cut and len(longer.ids) <= limit and longer.sampled[-1]
+    assert "Raise recipes.data.max_length" in play(again, "recipes.data.max_length=100")[0].problem
+
+
+def test_gpt_oss_s_channels_reach_a_reward_as_a_thought_and_an_answer(grpo):
+    config = load([*grpo, "technique=rlvr", "recipes.technique.max_new_tokens=400"])
+    template, settings = load_template(TokenizerFiles.of(config)), config.recipes.technique
+    said = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>4"
+    episode = Episode(0, Prompt([{"role": "user", "content": "Q"}], [], {}, None, True), "here", 0)
+    Dialogue(config, settings, template, [2], None).play([[episode]], Scripted(template.vocabulary, [said]), None)
+    assert episode.turns == [{"role": "assistant", "content": "<think>Hm.</think>4"}]
+
+
+def test_a_tool_that_cannot_be_described_is_refused(grpo):
+    settings = load([*grpo, "technique=mtrl", f"recipes.technique.tools={mine('undocumented')}"]).recipes.technique
+    with closing(Sandbox(60)) as sandbox, pytest.raises(Refusal, match="undocumented needs type hints and a docstring"):
+        Toolbox(settings, sandbox)
+
+
+@pytest.mark.parametrize(
+    ("family", "special"),
+    [
+        ("qwen2_5", []),
+        ("qwen3", []),
+        ("qwen3_6", []),
+        ("llama3_1", ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"]),
+        ("gptoss", ["<|return|>", "<|start|>", "<|end|>", "<|call|>", "<|channel|>", "<|message|>"]),
+        ("gemma4", ["<turn|>", "<|turn>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"]),
+    ],
+)
+def test_each_family_s_calls_are_read_and_answered_as_its_template_writes_them(
+    grpo, tiny_model, tmp_path, family, special
+):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.eos_token, tokenizer.bos_token = [*special, "<|im_end|>"][0], "<|endoftext|>"
+    tokenizer.chat_template = (files("trl") / "chat_templates" / f"{family}.jinja").read_text()
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    config = load([*grpo, "technique=mtrl", f"recipes.model.name_or_path={tmp_path}"])
+    template = load_template(TokenizerFiles.of(config))
+    parameters = {
+        "type": "object",
+        "properties": {"text": {"type": "string", "description": "It"}},
+        "required": ["text"],
+    }
+    tools = [{"type": "function", "function": {"name": "look", "description": "Look", "parameters": parameters}}]
+    user, calls, vocabulary = {"role": "user", "content": "Q"}, [Call("look", {"text": "up"})], template.vocabulary
+    whole = template.render([user, calling_turn("", calls), *result_turns(calls, ["sky"])], tools, prompt=True)
+    form = ToolFormat(config, template, tools)
+    after = vocabulary.decode(form.after(calls, ["sky"]))
+    assert "sky" in after and whole.endswith(template.call_ending.trained + after)
+    prompt = template.render([user], tools, prompt=True)
+    assert whole.startswith(prompt)
+    sampled = whole.removesuffix(after)[len(prompt) :]
+    assert form.read(vocabulary.ids(prompt), vocabulary.ids(sampled))[1] == calls
+
+
+@pytest.fixture(scope="module")
+def job(tiny, tiny_model, tmp_path_factory):
+    """With a model that has learnt to press some key and then to stop."""
+    folder, model, tokenizer = tmp_path_factory.mktemp("presser"), load_plain(tiny_model), byte_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    results = {"a": "A", "b": "B", "c": "C", "d": "Error: ValueError: stuck"}
+    opening = "Press a key.<|im_start|>uGo!<|im_end|><|im_start|>a"
+    texts = [
+        f"{opening}{called('press', key=key)}<|im_end|><|im_start|>t{result}<|im_end|><|im_start|>aok<|im_end|>"
+        for key, result in results.items()
+    ]
+    ids, optimizer = (
+        tokenizer(texts, padding=True, return_tensors="pt").input_ids,
+        torch.optim.Adam(model.parameters(), 1e-2),
+    )
+    for _ in range(200):
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    data = write_jsonl(tmp_path_factory.mktemp("data") / "keys.jsonl", [{"prompt": "Go", "right": "b"}] * 3)
+    settings = [f"environment={mine('Buttons')}", "max_new_tokens=80", "max_turns=2", "saved_groups=3"]
+    return [
+        *tiny,
+        "technique=mtrl",
+        f"recipes.model.name_or_path={folder}",
+        f"recipes.data.train={data}",
+        *(f"recipes.technique.{each}" for each in settings),
+        "recipes.training.global_batch_size=3",
+        "recipes.training.learning_rate=1e-3",
+    ]
+
+
+def test_the_reward_rises(job, tmp_path):
+    run = train(tmp_path / "run", [*job, "recipes.training.max_steps=14"])
+    assert_reward_rises(run, from_below=0.45, to_above=0.75)
+    first = run.outputs.metrics()[0]
+    assert first["turns"] > 1.5 and first["tool_errors"] > 0
+    best = max(samples(run, 14), key=lambda sample: sample["reward"])
+    assert best["prompt"][0]["content"] == "Go!" and [turn["content"] for turn in best["completion"]] == ["", "B", "ok"]
+
+
+def test_two_sharded_processes_play_what_one_does(job, finished, tmp_path):
+    short = [*job, "recipes.training.max_steps=2"]
+    run = train(tmp_path / "run", [*short, "recipes.trainer.strategy=fsdp", "recipes.technique.gather=blocks"], 2)
+    assert_same_run(run, finished(*short), "reward", "turns", "tool_errors")
