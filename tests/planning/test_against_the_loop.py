@@ -18,7 +18,7 @@ def test_a_small_model_allocates_what_was_predicted(case, tmp_path):
     "case",
     [
         Case(LLAMA_70B, "qlora", shards=2, overrides=("recipes.tuning.rank=8",)),
-        Case(LLAMA_70B, "full", shards=16, replicas=2, length=4096),
+        pytest.param(Case(LLAMA_70B, "full", shards=16, replicas=2, length=4096), marks=pytest.mark.full),
         Case(LLAMA_1B, "lora", length=8192, sequences=2, checkpointing=False),
     ],
     ids=str,
