@@ -105,7 +105,7 @@ class Grpo(TechniqueSection):
         return [_TRL, *extra] if extra or "think_format" in self.reward_names else []
 
     def unused_keys(self) -> dict[str, str]:
-        unused = {}
+        unused: dict[str, str] = {}
         if self.updates_per_step == 1:
             unused |= dict.fromkeys(("clip_low", "clip_high"), "with updates_per_step=1 no probability has moved yet")
         if "regex" not in self.reward_names:
@@ -127,7 +127,7 @@ class Rlvr(Grpo):
 class Rlaif(Grpo):
     name: Literal["rlaif"]
     """GRPO with a model as the judge."""
-    judge: Judge = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    judge: Judge = Field(default={}, validate_default=True)
 
     @property
     def has_own_reward(self) -> bool:

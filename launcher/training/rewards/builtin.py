@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 Completion = str | list[dict[str, Any]]
@@ -81,7 +82,7 @@ def _from_trl(name: str) -> Callable[..., Any]:
         import trl.rewards
 
         if name == "math":
-            import math_verify  # noqa: F401 - TRL would miss it only at the first call.
+            import_module("math_verify")  # TRL would miss it only at the first call.
     except ImportError as error:
         raise ImportError(f"{error}. Install the rl extra: `pip install '.[rl]'`") from None
     if name == "think_format":

@@ -51,13 +51,16 @@ class Decoder:
         self._network, self._device, self._stop_ids, self._before_pass = network, device, stop_ids, before_pass
         self._prompts_whole = whole  # A recurrent layer takes its prompt in one piece.
         self._takes = inspect.signature(network.forward).parameters
+        self._cache_name = "cache" if "cache" in self._takes else "past_key_values"  # Remote code has the older one.
 
     def _pass(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
         positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         optional = {"position_ids": positions, "logits_to_keep": 1}
         optional = {name: value for name, value in optional.items() if name in self._takes}
-        output = self._network(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True, **optional)
-        cache = getattr(output, "past_key_values", None)
+        output = self._network(
+            input_ids=ids, attention_mask=mask, use_cache=True, **optional, **{self._cache_name: cache}
+        )
+        cache = getattr(output, self._cache_name, None)
         if not hasattr(cache, "reorder_cache"):
             raise Refusal(
                 f"{self._network.config.model_type} has no KV cache that we can use. Set recipes.technique.vllm."

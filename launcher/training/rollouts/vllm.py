@@ -138,7 +138,8 @@ class VllmSampler:
 
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[int]]:
         """The bridge takes one limit for a call, and no seed for a sample."""
-        by_limit, completions = defaultdict(list), {}
+        by_limit = defaultdict(list)
+        completions: dict[int, list[int]] = {}
         for place, request in enumerate(requests):
             by_limit[request.max_tokens].append(place)
         for limit, places in by_limit.items():

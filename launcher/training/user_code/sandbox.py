@@ -53,6 +53,7 @@ class Sandbox:
             self._start()
         assert self._child
         child, pipe = self._child
+        value: Any
         try:
             pipe.send((function, arguments, seconds))
             kind, value, place = pipe.recv() if pipe.poll(seconds + _GRACE_SECONDS) else ("stuck", None, "")
