@@ -1,5 +1,6 @@
 """4-bit weights for QLoRA: bitsandbytes' NF4 with double quantisation, in modules that FSDP can shard."""
 
+import math
 import warnings
 from typing import Any
 
@@ -10,6 +11,17 @@ from torch.nn.utils import parametrize
 from launcher.training.model.parts import Slot
 
 _BLOCK, _SCALE_BLOCK = 64, 256
+
+
+def _stored(values: torch.Tensor, dtype: torch.dtype) -> nn.Parameter:
+    """Bytes as a parameter. Older FSDP shards floats only, so there they pose as a type that it will not cast."""
+    if torch.__version__ < "2.13":
+        values = nn.functional.pad(values.flatten(), (0, -values.numel() % dtype.itemsize)).view(dtype)
+    return nn.Parameter(values, requires_grad=False)
+
+
+def _as_bytes(stored: torch.Tensor, count: int) -> torch.Tensor:
+    return stored.view(torch.uint8).view(-1)[:count]
 
 
 class _Scales(nn.Module):
@@ -24,7 +36,7 @@ class _Scales(nn.Module):
     def __init__(self, state: Any) -> None:
         super().__init__()
         self.shape, self.dtype = state.shape, state.dtype
-        self.absmax = nn.Parameter(state.absmax, requires_grad=False)
+        self.absmax = _stored(state.absmax, state.dtype)
         small = {"code": state.code, "offset": state.offset}
         for name, tensor in (small | {"outer_absmax": state.state2.absmax, "outer_code": state.state2.code}).items():
             self.register_buffer(name, tensor, persistent=False)
@@ -33,12 +45,16 @@ class _Scales(nn.Module):
         from bitsandbytes.functional import QuantState
 
         outer = QuantState(self.outer_absmax, code=self.outer_code, blocksize=_SCALE_BLOCK, dtype=torch.float32)
-        return QuantState(self.absmax, self.shape, self.code, _BLOCK, "nf4", self.dtype, self.offset, outer)
+        absmax = _as_bytes(self.absmax, math.ceil(self.shape.numel() / _BLOCK))
+        return QuantState(absmax, self.shape, self.code, _BLOCK, "nf4", self.dtype, self.offset, outer)
+
+    def values(self, packed: torch.Tensor) -> torch.Tensor:
+        return _as_bytes(packed, math.ceil(self.shape.numel() / 2))[:, None]
 
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
-        weight: torch.Tensor = dequantize_4bit(packed, self.state())
+        weight: torch.Tensor = dequantize_4bit(self.values(packed), self.state())
         return weight.view(self.shape)
 
 
@@ -46,7 +62,7 @@ def _quantize(weight: torch.Tensor) -> tuple[nn.Parameter, _Scales]:
     from bitsandbytes.functional import quantize_4bit
 
     packed, state = quantize_4bit(weight.detach(), blocksize=_BLOCK, compress_statistics=True, quant_type="nf4")
-    return nn.Parameter(packed, requires_grad=False), _Scales(state)
+    return _stored(packed, state.dtype), _Scales(state)
 
 
 class Nf4Linear(nn.Module):
@@ -59,7 +75,7 @@ class Nf4Linear(nn.Module):
         from bitsandbytes import matmul_4bit
 
         outputs: torch.Tensor = matmul_4bit(
-            inputs.to(self.scales.dtype), self.packed, self.scales.state(), bias=self.bias
+            inputs.to(self.scales.dtype), self.scales.values(self.packed), self.scales.state(), bias=self.bias
         )
         return outputs
 
