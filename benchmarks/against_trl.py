@@ -15,14 +15,19 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, RANK, LEARNING_RATE = 8, 16, 2e-4
-_TUNED = {"activation_checkpointing": False, "optim": "adamw_torch_fused"}
-TRL_SETTINGS: dict[str, dict[str, Any]] = {
+
+
+def _tuned(micro_batch: int, **more: Any) -> dict[str, Any]:
+    sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": BATCH // micro_batch}
+    return {"activation_checkpointing": False, "padding_free": micro_batch > 1, "max_length": None, **sizes, **more}
+
+
+TRL_SETTINGS = {
+    "TRL, 2 x 4": _tuned(2),
+    "TRL, 1 x 8, plain loss": _tuned(1, loss_type="nll"),
+    "TRL, 2 x 4, plain loss": _tuned(2, loss_type="nll"),
+    "TRL, 4 x 2, plain loss": _tuned(4, loss_type="nll"),
     "TRL, defaults": {},
-    "TRL, 1 x 8, no checkpointing": _TUNED | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
-    "TRL, 2 x 4, padding-free": _TUNED
-    | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "padding_free": True, "max_length": None},
-    "TRL, 4 x 2, padding-free": _TUNED
-    | {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "padding_free": True, "max_length": None},
 }
 
 
