@@ -193,12 +193,13 @@ def forbid_passes(rank):
 
 
 def test_groups_that_teach_nothing_cost_no_pass_and_are_reported_at_once(rlvr, tmp_path):
-    rewards = f"recipes.technique.rewards=[{mine('constant')},{mine('broken')}]"
+    rewards = f"recipes.technique.rewards=[{mine('constant')},{mine('broken')},{mine('undefined')}]"
     run = train(tmp_path / "run", [*rlvr, rewards, "recipes.training.max_steps=2"], fault=forbid_passes).succeeded()
     assert run.log.index("no group's rewards differ") < run.log.index("step 1/2")
     assert "the reward broken failed for 12 completion(s)" in run.log and "'no such column' (user_code.py" in run.log
+    assert "the reward undefined failed for 12 completion(s)" in run.log and "it returned nan" in run.log
     row = run.outputs.metrics()[0]
-    assert (row["reward"], row["rewards/broken"], row["reward_failures"], row["grad_norm"]) == (1, None, 12, 0)
+    assert (row["reward"], row["rewards/broken"], row["reward_failures"], row["grad_norm"]) == (1, None, 24, 0)
 
 
 def test_a_run_with_no_reward_at_all_stops(rlvr, tmp_path):

@@ -84,6 +84,11 @@ def test_maths_goes_through_trl(score):
     assert score("math", group, seconds=120) == [1, 1, 0]
 
 
+@pytest.mark.slow
+def test_the_format_of_a_thought_goes_through_trl(score):
+    assert score("think_format", group_of("<think>Hm.</think>4", "4")) == [1, 0]
+
+
 def test_functions_are_called_as_trl_or_verl_calls_them(score):
     assert score(mine("awaited"), group_of("a", "b", is_text=False, Answer="b")) == [0, 1]
     assert score(mine("compute_score"), group_of("a", "b", truth="a", data_source="mine")) == [2, 1]
@@ -98,8 +103,16 @@ def test_a_failure_costs_only_the_completion_that_caused_it(score):
 
 @pytest.mark.slow
 def test_a_hanging_reward_is_given_up_and_the_next_group_is_scored(score):
-    groups = [group_of(text) for text in ("hang", "1", "stick", "2")]
-    assert score(mine("moody"), *groups, seconds=1) == ["no result within 1 s", 1, "no result within 1 s", 2]
+    groups = [group_of(text) for text in ("hang", "1", "stick", "2", "hang", "hang", "hang", "3")]
+    hung = "no result within 1 s"
+    assert score(mine("moody"), *groups, seconds=1) == [
+        hung,
+        1,
+        hung,
+        2,
+        *[hung] * 3,
+        "not tried, since it keeps hanging",
+    ]
 
 
 def test_a_file_that_cannot_be_imported_is_refused(tmp_path):

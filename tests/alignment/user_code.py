@@ -19,6 +19,10 @@ def constant(completions, **_):
     return [1.0] * len(completions)
 
 
+def undefined(completions, **_):
+    return [float("nan")] * len(completions)
+
+
 def broken(completions, **_):
     raise KeyError("no such column")
 
