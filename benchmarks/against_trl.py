@@ -17,18 +17,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, RANK, LEARNING_RATE = 8, 16, 2e-4
 
 
-def _tuned(micro_batch: int, **more: Any) -> dict[str, Any]:
+def _tuned(micro_batch: int) -> dict[str, Any]:
     sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": BATCH // micro_batch}
-    return {"activation_checkpointing": False, "padding_free": micro_batch > 1, "max_length": None, **sizes, **more}
+    return {"activation_checkpointing": False, "padding_free": micro_batch > 1, "max_length": None, **sizes}
 
 
-TRL_SETTINGS = {
-    "TRL, 2 x 4": _tuned(2),
-    "TRL, 1 x 8, plain loss": _tuned(1, loss_type="nll"),
-    "TRL, 2 x 4, plain loss": _tuned(2, loss_type="nll"),
-    "TRL, 4 x 2, plain loss": _tuned(4, loss_type="nll"),
-    "TRL, defaults": {},
-}
+TRL_SETTINGS = {"TRL, defaults": {}} | {f"TRL, {size} x {BATCH // size}": _tuned(size) for size in (1, 2, 4)}
 
 
 def _overrides(data: str, examples: int, folder: str) -> list[str]:
