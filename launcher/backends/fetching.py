@@ -13,7 +13,7 @@ from launcher.support.errors import Failure
 from launcher.support.files import atomic_folder
 
 # Checkpoints stay where the job can continue from them.
-FETCHED = ("metrics.jsonl", "state.json", "failure.json", "eval.json", "report.html", "model", "merged")
+FETCHED = ("metrics.jsonl", "state.json", "failure.json", "eval.json", "report.html", "model", "merged", "completions")
 
 
 @contextmanager

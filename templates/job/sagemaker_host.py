@@ -72,9 +72,16 @@ def as_host(settings: dict[str, Any], outputs: Path) -> Iterator[None]:
     s3, ended = session.client("s3"), threading.Event()
     is_first = _take_place() == 0
 
+    sent: set[str] = set()
+
+    def upload_news() -> None:
+        samples = {f"completions/{path.name}" for path in outputs.glob("completions/step-*.jsonl")} - sent
+        _upload(s3, outputs, settings["live"], (*LIVE_FILES, *sorted(samples)))
+        sent.update(samples)
+
     def keep_uploading() -> None:
         while not ended.wait(UPLOAD_EVERY_SECONDS):
-            _upload(s3, outputs, settings["live"], LIVE_FILES)
+            upload_news()
 
     uploader = threading.Thread(target=keep_uploading, daemon=True)
     if is_first:
@@ -83,7 +90,7 @@ def as_host(settings: dict[str, Any], outputs: Path) -> Iterator[None]:
     ended.set()
     if is_first:
         uploader.join()
-        _upload(s3, outputs, settings["live"], LIVE_FILES)
+        upload_news()
         _hand_over_model(outputs)
     # The host with the real error speaks, not those that lost it as a peer.
     failure = outputs / "failure.json"

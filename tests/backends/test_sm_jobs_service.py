@@ -99,6 +99,19 @@ def test_the_uploaded_job_trains_on_two_hosts_and_fetch_brings_the_model(
     assert cli("status", "job", "--json").json()["state"] == "finished"
 
 
+def test_a_reward_file_travels_with_the_job_and_fetch_brings_the_samples(cli, tmp_path, submit, tiny_job):
+    (tmp_path / "mine.py").write_text("def length(completions, **_):\n    return [len(each) for each in completions]\n")
+    grpo = ["technique=rlvr", "recipes.technique.rewards=[mine.py:length]", "recipes.technique.max_new_tokens=4"]
+    run, request = submit(*JOB, f"container={settings.IMAGE}", *tiny_job, *grpo, "recipes.training.max_steps=2")
+    (tmp_path / "mine.py").unlink()
+    host = start_host(request, tmp_path)
+    log, _ = host.communicate()
+    assert host.returncode == 0, log
+    assert cli("fetch", "job").status == 0
+    assert run.metrics()[-1]["rewards/length"] > 0
+    assert sorted(path.stem for path in run.folder.path.glob("completions/*")) == ["step-000001", "step-000002"]
+
+
 def test_sigterm_the_token_and_awkward_text_reach_the_script(tmp_path, submit, front, monkeypatch):
     script, variables = tmp_path / "it's a $(script).py", awkward_variables(0, count=30)
     script.write_text(

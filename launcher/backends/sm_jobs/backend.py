@@ -90,6 +90,14 @@ def _read_object(s3: Any, uri: str) -> Any:
         raise
 
 
+def _download_folder(s3: Any, uri: str, target: Path) -> None:
+    bucket, prefix = split_uri(uri)
+    for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
+        for entry in page.get("Contents", ()):
+            target.mkdir(exist_ok=True)
+            s3.download_file(bucket, entry["Key"], str(target / Path(entry["Key"]).name))
+
+
 def _status(session: Any, record: JobRecord) -> Status:
     status = status_of(client(session, "sagemaker").describe_training_job(TrainingJobName=record.id))
     if not status.state.is_active:
@@ -191,5 +199,6 @@ class SmJobsBackend(Backend):
             for name in FETCHED:
                 if Path(name).suffix and (body := _read_object(s3, f"{record.details['live']}/{name}")):
                     (scratch / name).write_bytes(body.read())
+            _download_folder(s3, f"{record.details['live']}/completions/", scratch / "completions")
             if archive := _read_object(s3, record.details["model"]):
                 _unpack_model(archive, scratch)
