@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["Run", "launch", "load", "plan"]
+__all__ = ["Run", "launch", "load", "plan", "resume"]
 
 
 def __getattr__(name: str) -> Any:

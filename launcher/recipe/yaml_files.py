@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -87,7 +86,7 @@ def read_table(path: Path) -> Any:
 
 
 def to_yaml(content: Any, *, flow: bool = False) -> str:
-    dump = partial(yaml.safe_dump, content, sort_keys=False, default_flow_style=flow, width=120)
-    readable: str = dump(allow_unicode=True)
+    options: dict[str, Any] = {"sort_keys": False, "default_flow_style": flow, "width": 120}
+    readable: str = yaml.safe_dump(content, allow_unicode=True, **options)
     # Written raw, U+0085 is a line break to YAML and would be read back as a space.
-    return dump() if "\x85" in readable else readable
+    return yaml.safe_dump(content, **options) if "\x85" in readable else readable

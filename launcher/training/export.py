@@ -63,7 +63,7 @@ def _write_shards(parts: Iterator[Tensors], folder: Path) -> None:
     if len(shards) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(shards):
         path = (folder / str(index)).rename(folder / f"model-{index + 1:05}-of-{len(shards):05}.safetensors")
         weight_map |= dict.fromkeys(names, path.name)

@@ -53,6 +53,8 @@ class Layout:
         self.device = torch.device("cuda", place.local_rank) if torch.cuda.is_available() else torch.device("cpu")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+            # cuDNN builds an attention graph for each new shape, and nearly every example has its own length.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self.shard_size = 1
         self.shard_mesh: DeviceMesh | None = None
         self.checkpoint_mesh: DeviceMesh | None = None  # The same ranks on the host, for use in the background.

@@ -30,10 +30,11 @@ def _status_after(outputs: Outputs, exit_codes: dict[int, int]) -> int:
             record(outputs, Whereabouts("running", rank), name, f"Rank {rank} was killed by {name}.{advice}")
     if failure := outputs.failure():
         return EXIT_REFUSED if failure["error"] == "Refusal" else EXIT_FAILED
-    rank, code = next(((rank, code) for rank, code in exit_codes.items() if code > 0), (None, EXIT_STOPPED))
-    if code != EXIT_STOPPED:
-        record(outputs, Whereabouts("running", rank), "Exit", f"Rank {rank} exited with status {code}.")
-    return code
+    for rank, code in exit_codes.items():
+        if code > 0 and code != EXIT_STOPPED:
+            record(outputs, Whereabouts("running", rank), "Exit", f"Rank {rank} exited with status {code}.")
+            return code
+    return EXIT_STOPPED
 
 
 def run_elastic_agent(config: Config, devices: int, program: Sequence[str]) -> int:

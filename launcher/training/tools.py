@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from launcher.runs.folder import RunFolder
-from launcher.support.errors import EXIT_REFUSED, Refusal
+from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Refusal
 from launcher.support.files import atomic_folder
 from launcher.support.logs import log_to
 from launcher.training.checkpoints.library import Checkpoints
@@ -81,11 +81,15 @@ def export(folder: RunFolder, step: int | None, output: str) -> None:
 def main(arguments: list[str]) -> int:
     tool, run, options = arguments
     log_to(sys.stderr)
+    full_error = os.environ.get("HYDRA_FULL_ERROR") == "1"
     try:
         (generate if tool == "generate" else export)(RunFolder(Path(run)), **json.loads(options))
     except Refusal as refusal:
-        logger.error("%s", refusal, exc_info=os.environ.get("HYDRA_FULL_ERROR") == "1")
+        logger.error("%s", refusal, exc_info=full_error)
         return EXIT_REFUSED
+    except Exception as error:
+        logger.error("%s: %s", type(error).__name__, error, exc_info=full_error)
+        return EXIT_FAILED
     return 0
 
 

@@ -58,7 +58,8 @@ def test_ctrl_c_then_sigkill_then_the_same_command(job, undisturbed, tmp_path, s
     assert (outputs.checkpoints_dir / f"step-{stopped_at}" / "manifest.json").is_file()
 
     second = start(*command, "recipes.trainer.devices=2")
-    wait_until(lambda: len(outputs.metrics()) >= stopped_at + 8 or second.poll(), "eight more steps")
+    # Saves do not overlap, so two of them later the first is complete.
+    wait_until(lambda: len(outputs.metrics()) >= stopped_at + 12 or second.poll(), "twelve more steps")
     descendants = psutil.Process(second.pid).children(recursive=True)
     assert not any(token in " ".join(child.cmdline()) for child in descendants)
     os.killpg(second.pid, signal.SIGKILL)

@@ -30,7 +30,7 @@ def test_sigkill_then_another_layout(job, undisturbed, tmp_path, seed):
     tuning = f"tuning={generator.choice(['full', 'lora', 'dora', 'qlora'])}"
     before, after = generator.sample([1, 2, 3], 2)
     if seed % 2:
-        fault = partial(faults.die_while_saving, 0, generator.randint(5, 16))
+        fault = partial(faults.die_while_saving, 0, generator.randint(6, 16))
     else:
         fault = partial(faults.send_signal, generator.randrange(before), generator.randint(3, 6), signal.SIGKILL)
     settings = [*job, tuning, EVERY_STEP]

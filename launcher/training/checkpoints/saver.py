@@ -91,7 +91,7 @@ class Saver:
     def restore(self) -> tuple[int, str]:
         """Load the latest checkpoint that every rank can read. Returns its step and its metrics."""
         for step in self._layout.from_first_rank(self._checkpoints.steps()):
-            problem, state = None, {}
+            problem = None
             try:
                 state, facts, metrics = self._read(step)
             except Damaged as damage:

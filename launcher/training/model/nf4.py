@@ -97,7 +97,7 @@ def quantize_experts(block: nn.Module, slot: Slot) -> None:
 
     def drop_adapter_step(*_: object) -> None:
         # PEFT adds its adapter as a second parametrisation for each pass, and leaves it there when ours is present.
-        steps = slot.module.parametrizations[slot.attribute]  # type: ignore[index]
+        steps: Any = slot.module.parametrizations[slot.attribute]  # type: ignore[index]
         del steps[1:]
 
     warnings.filterwarnings("ignore", "Could not find any LoRA parametrization", UserWarning)
