@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
-from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Failure, Refusal, did_you_mean
+from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Failure, Refusal, did_you_mean, wants_traceback
 from launcher.support.logs import log_to, redact
 
 # Each verb is a module here with `run(arguments) -> int`, loaded only when it is asked for.
@@ -50,7 +50,7 @@ def _dispatch(arguments: Sequence[str], own_process: bool) -> int:
 
 
 def _report(error: Exception, lines: Sequence[str]) -> None:
-    if os.environ.get("HYDRA_FULL_ERROR") == "1":
+    if wants_traceback():
         print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
     for line in lines:
         print(f"error: {redact(line)}", file=sys.stderr)

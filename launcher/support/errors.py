@@ -1,6 +1,7 @@
 """The errors that users see. Each is a few lines that name the cause and the fix."""
 
 import difflib
+import os
 from collections.abc import Iterable
 
 EXIT_FAILED = 1
@@ -18,6 +19,10 @@ class Refusal(ValueError):
 
 class Failure(RuntimeError):
     """A submission or a job failed."""
+
+
+def wants_traceback() -> bool:
+    return os.environ.get("HYDRA_FULL_ERROR") == "1"
 
 
 def did_you_mean(word: str, choices: Iterable[str], limit: int = 3) -> str:

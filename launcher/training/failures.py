@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.runs.outputs import Outputs
-from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Failure, Refusal
+from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Failure, Refusal, wants_traceback
 from launcher.support.files import versioned_json, write_atomically
 from launcher.support.logs import redact
 
@@ -48,7 +48,7 @@ def report(outputs: Outputs, where: Whereabouts, error: Exception) -> int:
     """Log and record an error. Returns the exit status for it."""
     trace = redact("".join(traceback.format_exception(error)))
     expected = isinstance(error, Refusal | Failure) or lost_a_peer(error)
-    detail = trace if not expected or os.environ.get("HYDRA_FULL_ERROR") == "1" else error
+    detail = trace if not expected or wants_traceback() else error
     record(outputs, where, type(error).__name__, str(error), traceback=trace, lost_peer=lost_a_peer(error))
     logger.error("%swhile %s: %s", "" if where.rank is None else f"rank {where.rank}, ", where.phase, detail)
     return EXIT_REFUSED if isinstance(error, Refusal) else EXIT_FAILED

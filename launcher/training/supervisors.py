@@ -13,7 +13,6 @@ from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, EXIT_STOPPED, Ref
 from launcher.training.failures import Whereabouts, record
 from launcher.training.signals import on_stop_signal
 
-logger = logging.getLogger(__name__)
 _SECONDS_TO_SAVE = 110  # SageMaker kills the job 120 s after its SIGTERM.
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 
 from launcher.runs.folder import RunFolder
-from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Refusal
+from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Refusal, wants_traceback
 from launcher.support.files import atomic_folder
 from launcher.support.logs import log_to
 from launcher.training.checkpoints.library import Checkpoints
@@ -81,14 +80,13 @@ def export(folder: RunFolder, step: int | None, output: str) -> None:
 def main(arguments: list[str]) -> int:
     tool, run, options = arguments
     log_to(sys.stderr)
-    full_error = os.environ.get("HYDRA_FULL_ERROR") == "1"
     try:
         (generate if tool == "generate" else export)(RunFolder(Path(run)), **json.loads(options))
     except Refusal as refusal:
-        logger.error("%s", refusal, exc_info=full_error)
+        logger.error("%s", refusal, exc_info=wants_traceback())
         return EXIT_REFUSED
     except Exception as error:
-        logger.error("%s: %s", type(error).__name__, error, exc_info=full_error)
+        logger.error("%s: %s", type(error).__name__, error, exc_info=wants_traceback())
         return EXIT_FAILED
     return 0
 

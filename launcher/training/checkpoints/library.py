@@ -1,6 +1,5 @@
 """A run's checkpoints: one folder for each saved step."""
 
-import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,7 +13,6 @@ from torch.distributed.checkpoint.api import CheckpointException
 from launcher.training.checkpoints.storage import Damaged, Reader, Writer
 from launcher.training.checkpoints.stores import store_at
 
-logger = logging.getLogger(__name__)
 WEIGHTS = "weights"
 # It means `no_dist`, which we ask for.
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)", UserWarning)
