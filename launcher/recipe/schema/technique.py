@@ -35,6 +35,11 @@ class Dpo(TechniqueSection):
         return {"label_smoothing": "the ipo loss has none"} if self.loss == "ipo" else {}
 
 
+class Evaluate(TechniqueSection):
+    name: Literal["evaluate"]
+    """Score a model, and train nothing. Its keys are under `recipes.evaluation`."""
+
+
 class Script(TechniqueSection):
     name: Literal["script"]
     """Run your own Python script in every worker, with torch.distributed's variables set."""
@@ -44,4 +49,4 @@ class Script(TechniqueSection):
     """The script's arguments."""
 
 
-Technique = Annotated[Sft | Pretrain | Dpo | Rlvr | Rlaif | Mtrl | Script, Field(discriminator="name")]
+Technique = Annotated[Sft | Pretrain | Dpo | Rlvr | Rlaif | Mtrl | Evaluate | Script, Field(discriminator="name")]

@@ -14,6 +14,8 @@ from launcher.support.shipped import COLLECTION
 CALCULATOR = f"{BUILTIN}calculator"
 NEED_AN_ANSWER = ("gsm8k", "last_number", "exact_match", "math")
 BUILTIN_REWARDS = (*NEED_AN_ANSWER, "regex", "think_format")
+PERPLEXITY, INFERENCE = "perplexity", "inference"
+TEXT_METRICS = ("loose_match", "f1", "rouge")
 LAMBDA_ARN = re.compile(r"arn:aws[\w-]*:lambda:(?P<region>[\w-]+):\d{12}:function:(?P<name>[\w-]+)(:[\w$-]+)?")
 _IN_A_FILE = re.compile(r"(?s)(.+\.py):(\w+)")
 
@@ -51,16 +53,34 @@ def _code(value: str, info: ValidationInfo) -> str:
     return f"{path}:{found[1]}"
 
 
-def _reward(value: str, info: ValidationInfo) -> str:
-    if value in BUILTIN_REWARDS or LAMBDA_ARN.fullmatch(value):
+def _built_in_or_own(value: str, info: ValidationInfo, kind: str, built_in: tuple[str, ...]) -> str:
+    if value in built_in or LAMBDA_ARN.fullmatch(value):
         return value
     if not _IN_A_FILE.fullmatch(value):
         raise ValueError(
-            f"{value[:80]!r} is no reward.{did_you_mean(value, BUILTIN_REWARDS, limit=1)} "
-            f"Give one of {', '.join(BUILTIN_REWARDS)}, or FILE.py:FUNCTION, or a Lambda function's ARN"
+            f"{value[:80]!r} is no {kind}.{did_you_mean(value, built_in, limit=1)} "
+            f"Give one of {', '.join(built_in)}, or FILE.py:FUNCTION, or a Lambda function's ARN"
         )
     return _code(value, info)
 
 
+def _reward(value: str, info: ValidationInfo) -> str:
+    return _built_in_or_own(value, info, "reward", BUILTIN_REWARDS)
+
+
+def _metric(value: str, info: ValidationInfo) -> str:
+    return _built_in_or_own(value, info, "metric", (PERPLEXITY, *TEXT_METRICS, *BUILTIN_REWARDS, INFERENCE))
+
+
+def _compiles(value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"is no regular expression: {error}") from None
+    return value
+
+
 Code = Annotated[str, AfterValidator(_code)]
 RewardName = Annotated[str, AfterValidator(_reward)]
+MetricName = Annotated[str, AfterValidator(_metric)]
+Pattern = Annotated[str, AfterValidator(_compiles)]

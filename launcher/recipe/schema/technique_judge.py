@@ -1,10 +1,18 @@
-"""`recipes.technique.judge`: what scores completions in `rlaif`."""
+"""`recipes.technique.judge`: what scores completions in `rlaif`, and in evaluation."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from launcher.recipe.schema.base import BUILTIN, KEEPS_RESULT, Section, absolute, exists, input_path
 from launcher.support.files import read_text
@@ -29,15 +37,36 @@ def _require_jinja(path: str) -> None:
         raise ValueError(f"{path}, line {error.lineno}: {(error.message or '').rstrip('.')}") from None
 
 
+def _hub_id_or_folder(value: str, info: ValidationInfo) -> str:
+    return input_path(value, info) if exists(value) or value.startswith(("/", ".", "~")) else value
+
+
+def _rubric(value: str, info: ValidationInfo) -> str:
+    shipped = sorted(path.stem for path in _RUBRICS.glob("*.jinja"))
+    if value.removeprefix(BUILTIN) in shipped:
+        return BUILTIN + value.removeprefix(BUILTIN)
+    if value.startswith(BUILTIN):
+        raise ValueError(f"the built-in rubrics are {', '.join(shipped)}")
+    if exists(value):
+        _require_jinja(absolute(value))
+    return input_path(value, info)
+
+
+ModelName = Annotated[str, AfterValidator(_hub_id_or_folder)]
+RubricName = Annotated[str, AfterValidator(_rubric)]
+
+
 class Judge(Section):
+    key: ClassVar[str] = "recipes.technique.judge"
+
     model: str | None = None
     """The judge's name at `url`, or `bedrock/MODEL_ID` for Bedrock's Converse API."""
     url: Annotated[str | None, KEEPS_RESULT] = None
     """An OpenAI-compatible endpoint, such as `http://judge:8000/v1`. Its key comes from `JUDGE_API_KEY`."""
-    reward_model: str | None = None
+    reward_model: ModelName | None = None
     """A hub id or folder of a sequence classifier with one output, to score with in place of a chat model."""
-    rubric: str = f"{BUILTIN}helpfulness"
-    """A Jinja2 file, or `builtin:` and helpfulness, correctness, faithfulness, reasoning, summary or harmlessness."""
+    rubric: RubricName = f"{BUILTIN}helpfulness"
+    """A Jinja2 file, or `builtin:` and a name in recipes_collection/rubrics, such as helpfulness or correctness."""
     max_score: float = Field(default=10.0, gt=0)
     """The judge scores from 0 to this. The reward is the score divided by it."""
     weight: float = 1.0
@@ -61,29 +90,12 @@ class Judge(Section):
             raise ValueError(f"must hold no credentials; put the key in the variable {JUDGE_KEY}")
         return value
 
-    @field_validator("reward_model")
-    @classmethod
-    def _hub_id_or_folder(cls, value: str | None, info: ValidationInfo) -> str | None:
-        return input_path(value, info) if value and (exists(value) or value.startswith(("/", ".", "~"))) else value
-
-    @field_validator("rubric")
-    @classmethod
-    def _a_rubric(cls, value: str, info: ValidationInfo) -> str:
-        shipped = sorted(path.stem for path in _RUBRICS.glob("*.jinja"))
-        if value.removeprefix(BUILTIN) in shipped:
-            return BUILTIN + value.removeprefix(BUILTIN)
-        if value.startswith(BUILTIN):
-            raise ValueError(f"the built-in rubrics are {', '.join(shipped)}")
-        if exists(value):
-            _require_jinja(absolute(value))
-        return input_path(value, info)
-
     @model_validator(mode="after")
     def _one_judge(self) -> Self:
         on_bedrock = (self.model or "").startswith(BEDROCK)
         if not (self.reward_model or (self.model and on_bedrock != bool(self.url))):
             raise ValueError(
-                "name one judge: recipes.technique.judge.url and .model for an OpenAI-compatible endpoint, "
+                f"name one judge: {self.key}.url and .model for an OpenAI-compatible endpoint, "
                 f".model={BEDROCK}MODEL_ID alone for Bedrock, or .reward_model for a local reward model"
             )
         return self

@@ -3,20 +3,30 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from launcher.recipe.schema.base import BUILTIN, KEEPS_RESULT, Auto, as_list
 from launcher.recipe.schema.technique_base import NamedFiles, TechniqueSection
-from launcher.recipe.schema.technique_code import CALCULATOR, NEED_AN_ANSWER, Code, RewardName, file_and_name
+from launcher.recipe.schema.technique_code import CALCULATOR, NEED_AN_ANSWER, Code, Pattern, RewardName, file_and_name
 from launcher.recipe.schema.technique_judge import Judge
 
 _PREFIX = "recipes.technique."
 _TRL, _MATH, _VLLM = "trl>=1.20,<2", "math-verify>=0.8", "vllm>=0.23,<0.36"  # The last as TRL supports it.
 
 
-def _code_files(references: dict[str, str]) -> NamedFiles:
+def code_files(references: dict[str, str], prefix: str = _PREFIX) -> NamedFiles:
     found = {key: file_and_name(value) for key, value in references.items() if not value.startswith(BUILTIN)}
-    return {_PREFIX + key: (parts[0], f":{parts[1]}") for key, parts in found.items() if parts}
+    return {prefix + key: (parts[0], f":{parts[1]}") for key, parts in found.items() if parts}
+
+
+def needing_an_answer(rewards: list[str], pattern: str | None) -> list[str]:
+    compares = bool(pattern and re.compile(pattern).groups)
+    return [name for name in rewards if name in NEED_AN_ANSWER or (name == "regex" and compares)]
+
+
+def packages_for(rewards: list[str], *, vllm: bool = False) -> list[str]:
+    extra = [_MATH] * ("math" in rewards) + [_VLLM] * vllm
+    return [_TRL, *extra] if extra or "think_format" in rewards else []
 
 
 class Grpo(TechniqueSection):
@@ -25,7 +35,7 @@ class Grpo(TechniqueSection):
     By default gsm8k, unless a judge or an environment gives the reward."""
     reward_weights: Annotated[list[float] | None, BeforeValidator(as_list)] = None
     """One weight for each of `rewards`; by default all 1."""
-    reward_pattern: str | None = None
+    reward_pattern: Pattern | None = None
     """What the `regex` reward looks for. If it has a group, that group must also equal the answer."""
     timeout_seconds: Annotated[float, KEEPS_RESULT] = Field(default=60.0, gt=0, le=86400)
     """How long one call of a reward or a tool may take."""
@@ -64,15 +74,6 @@ class Grpo(TechniqueSection):
     vllm_url: Annotated[str, KEEPS_RESULT] = Field(default="http://127.0.0.1:8000", pattern=r"^https?://")
     """Where the vLLM server listens."""
 
-    @field_validator("reward_pattern")
-    @classmethod
-    def _compiles(cls, value: str | None) -> str | None:
-        try:
-            re.compile(value or "")
-        except re.error as error:
-            raise ValueError(f"is no regular expression: {error}") from None
-        return value
-
     @model_validator(mode="after")
     def _rewards_are_whole(self) -> Self:
         names = self.reward_names
@@ -94,15 +95,13 @@ class Grpo(TechniqueSection):
 
     @property
     def rewards_needing_an_answer(self) -> list[str]:
-        compares = bool(self.reward_pattern and re.compile(self.reward_pattern).groups)
-        return [name for name in self.reward_names if name in NEED_AN_ANSWER or (name == "regex" and compares)]
+        return needing_an_answer(self.reward_names, self.reward_pattern)
 
     def named_files(self) -> NamedFiles:
-        return _code_files({f"rewards.{index}": name for index, name in enumerate(self.rewards or ())})
+        return code_files({f"rewards.{index}": name for index, name in enumerate(self.rewards or ())})
 
     def packages(self) -> list[str]:
-        extra = [_MATH] * ("math" in self.reward_names) + [_VLLM] * (self.vllm != "none")
-        return [_TRL, *extra] if extra or "think_format" in self.reward_names else []
+        return packages_for(self.reward_names, vllm=self.vllm != "none")
 
     def unused_keys(self) -> dict[str, str]:
         unused: dict[str, str] = {}
@@ -168,7 +167,7 @@ class Mtrl(Grpo):
 
     def named_files(self) -> NamedFiles:
         tools = {f"tools.{index}": name for index, name in enumerate(self.tools or ())}
-        return super().named_files() | _code_files(tools | {"environment": self.environment or ""})
+        return super().named_files() | code_files(tools | {"environment": self.environment or ""})
 
     def packages(self) -> list[str]:
         return super().packages() or [_TRL]  # It knows each family's way of writing a tool call.
