@@ -11,7 +11,7 @@ from typing import Any
 
 from launcher import __version__
 from launcher.api.run import Run
-from launcher.backends import backend_named
+from launcher.backends import backend_for
 from launcher.backends.hub_access import check_hub_access
 from launcher.backends.job import Files, Job
 from launcher.backends.protocol import Backend, State
@@ -103,7 +103,7 @@ def launch(config: Config, *, swept: Sequence[str] = ()) -> Run:
 
     `swept` holds the overrides that tell this run from the others of a sweep.
     """
-    backend = backend_named(config.cluster.type)
+    backend = backend_for(config)
     config = backend.complete(changed(config, {"dry_run": True}) if config.launch_json else config)
     run_identity = identity(config.recipes, fingerprint(config))
     config = _named(config, run_identity, swept)
@@ -118,10 +118,11 @@ def launch(config: Config, *, swept: Sequence[str] = ()) -> Run:
         if config.dry_run:
             logger.warning("%s was submitted before; a dry run leaves it as it is.", folder.path)
             return Run(folder, dry=True)
-        state = Run(folder).status().state
+        status = Run(folder).status()
+        state = status.state
         if config.fresh and state.is_active:
             raise Refusal(f"{folder.path} is {state}. Cancel it before you start again with fresh=true.")
-        if not config.fresh and (state.is_active or state is State.FINISHED):
+        if not config.fresh and not status.lacks_jobs and (state.is_active or state is State.FINISHED):
             return Run(folder)
         config = changed(config, {"recipes.run.fresh_at": folder.config().recipes.run.fresh_at})
     if config.fresh:

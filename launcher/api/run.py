@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.backends import backend_named
+from launcher.backends import backend_of
 from launcher.backends.fetching import FETCHED
 from launcher.backends.protocol import State, Status
 from launcher.recipe.compose import load
@@ -49,20 +49,20 @@ class Run:
 
     def status(self) -> Status:
         record = self.folder.record()
-        return backend_named(record.backend).status(self.folder, record) if record else Status(State.NOT_SUBMITTED)
+        return backend_of(record).status(self.folder, record) if record else Status(State.NOT_SUBMITTED)
 
     def logs(self, *, follow: bool = False) -> Iterator[str]:
         if record := self.folder.record():
-            yield from backend_named(record.backend).logs(self.folder, record, follow=follow)
+            yield from backend_of(record).logs(self.folder, record, follow=follow)
 
     def cancel(self) -> None:
         if record := self.folder.record():
-            backend_named(record.backend).cancel(self.folder, record)
+            backend_of(record).cancel(self.folder, record)
 
     def fetch(self) -> list[Path]:
         """Bring the job's metrics and model into the run folder, and list the outputs that are now there."""
         if record := self.folder.record():
-            backend_named(record.backend).fetch(self.folder, record)
+            backend_of(record).fetch(self.folder, record)
         return [path for name in FETCHED if (path := self.folder.path / name).exists()]
 
     def metrics(self) -> list[dict[str, Any]]:

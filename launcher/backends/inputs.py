@@ -11,10 +11,14 @@ from launcher.recipe.keys import flatten
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.base import BUILTIN, exists
 from launcher.recipe.schema.data import matches
+from launcher.recipe.schema.evaluation import Asked
 
 logger = logging.getLogger(__name__)
 
-_DATA_KEYS = ("recipes.data.train", "recipes.data.val")
+_DATA_KEYS = (
+    *("recipes.data.train", "recipes.data.val"),
+    *("recipes.evaluation.data", "recipes.evaluation.answers", "recipes.evaluation.base_answers"),
+)
 _SCRIPT_KEY = "recipes.technique.entry_script"
 _TRAINING_KEYS = (*_DATA_KEYS, *(f"recipes.model.{key}" for key in ("name_or_path", "adapter", "chat_template")))
 
@@ -75,7 +79,7 @@ def _named_paths(config: Config) -> Iterator[LocalInput]:
             may_be_relative = text and key in (*_DATA_KEYS, _SCRIPT_KEY) and not text.startswith(BUILTIN)
             if text and (text.startswith("/") or (may_be_relative and not is_remote(text))):
                 yield LocalInput(name, text)
-    for key, (path, suffix) in config.recipes.technique.named_files().items():
+    for key, (path, suffix) in (config.recipes.technique.named_files() | Asked(config.recipes).named_files()).items():
         if path.startswith("/"):
             yield LocalInput(key, path, suffix)
 

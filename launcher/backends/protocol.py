@@ -27,6 +27,7 @@ class State(StrEnum):
 class Status:
     state: State
     reason: str = ""
+    lacks_jobs: bool = False  # Some of an active run's jobs have ended early, and launching it again starts those.
 
 
 def describe_failure(failure: Mapping[str, Any]) -> str:
@@ -39,7 +40,28 @@ class Submitted:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-class Backend(Protocol):
+class Follower(Protocol):
+    """What is done with a job once it has been submitted."""
+
+    continues: bool = True  # Whether an unfinished run that is launched again goes on from its checkpoint.
+
+    def status(self, folder: RunFolder, record: JobRecord) -> Status: ...
+
+    def logs(self, folder: RunFolder, record: JobRecord, *, follow: bool) -> Iterator[str]:
+        """The job's lines. With `follow`, those of the latest submission, until the job ends."""
+
+    def cancel(self, folder: RunFolder, record: JobRecord) -> None:
+        """Ask the job to save and stop."""
+
+    def fetch(self, folder: RunFolder, record: JobRecord) -> None:
+        """Bring the job's metrics, state and model into the run folder."""
+
+    def refresh(self, folder: RunFolder, record: JobRecord) -> None:
+        """Bring the latest metrics into the run folder, where that is quick to do."""
+        return
+
+
+class Backend(Follower, Protocol):
     def complete(self, config: Config) -> Config:
         """The config with what the cluster's settings imply for the recipe. It asks nothing."""
         return config
@@ -52,14 +74,3 @@ class Backend(Protocol):
 
     def submit(self, job: Job, secrets: Mapping[str, str]) -> Submitted:
         """Send what stands in launch/."""
-
-    def status(self, folder: RunFolder, record: JobRecord) -> Status: ...
-
-    def logs(self, folder: RunFolder, record: JobRecord, *, follow: bool) -> Iterator[str]:
-        """The job's lines. With `follow`, those of the latest submission, until the job ends."""
-
-    def cancel(self, folder: RunFolder, record: JobRecord) -> None:
-        """Ask the job to save and stop."""
-
-    def fetch(self, folder: RunFolder, record: JobRecord) -> None:
-        """Bring the job's metrics, state and model into the run folder."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from launcher.recipe import interpolation
 from launcher.recipe.catalog import CHOICE_KEYS, GROUPS, config_folders
 from launcher.recipe.draft import Draft
+from launcher.recipe.evaluated import with_evaluated_model
 from launcher.recipe.groups import default_picks
 from launcher.recipe.keys import delete_key, flatten, get_key, merged, set_key, types_at
 from launcher.recipe.layers import Layer, take_kinds
@@ -72,7 +73,10 @@ def _recipe_name(layers: Sequence[Layer], overrides: Sequence[Override]) -> str 
     own_model = "model" in keys or CHOICE_KEYS["model"] in keys
     own_data = any(key.startswith("recipes.data.train") for key in keys)
     default = default_picks()["recipes"]
-    return None if default == "demo" and own_model and own_data else default
+    evaluates = any(
+        each.key in ("technique", CHOICE_KEYS["technique"]) and each.given == "evaluate" for each in overrides
+    )
+    return None if default == "demo" and (evaluates or (own_model and own_data)) else default
 
 
 def _layers(overrides: Sequence[Override], folders: Folders, draft: Draft) -> list[Layer]:
@@ -128,6 +132,7 @@ def draft_config(arguments: Sequence[str], config_dir: str | Path | None = None)
         from launcher.recipe import aws
 
         aws.complete(draft)
+    draft.tree = with_evaluated_model(draft.tree)
     return draft
 
 

@@ -1,15 +1,17 @@
 """The whole config, and the recipe within it."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from launcher.recipe.schema.base import KEEPS_RESULT, Section, absolute
 from launcher.recipe.schema.cluster import Cluster
 from launcher.recipe.schema.data import Data
+from launcher.recipe.schema.evaluation import Asked, Evaluation
 from launcher.recipe.schema.hardware import Hardware
 from launcher.recipe.schema.model import Model, Tuning
+from launcher.recipe.schema.recovery import Checkpointless, Diloco, check_recovery, unused_recovery_keys
 from launcher.recipe.schema.technique import Technique
 from launcher.recipe.schema.training import ElasticPolicy, ExpManager, Trainer, Training
 
@@ -51,9 +53,12 @@ class Recipe(Section):
     technique: Technique
     data: Data = Data()
     training: Training = Training()
+    evaluation: Evaluation = Evaluation()
     trainer: Annotated[Trainer, KEEPS_RESULT] = Trainer()
     exp_manager: Annotated[ExpManager, KEEPS_RESULT] = ExpManager()
     elastic_policy: Annotated[ElasticPolicy, KEEPS_RESULT] = ElasticPolicy()
+    checkpointless: Annotated[Checkpointless, KEEPS_RESULT] = Checkpointless()
+    diloco: Diloco = Diloco()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -64,6 +69,8 @@ class Recipe(Section):
         fewest, most = self.node_range
         if fewest > most:
             raise ValueError("elastic_policy.min_nodes is above trainer.num_nodes: set elastic_policy.max_nodes")
+        check_recovery(self)
+        Asked(self).require_possible()
         return self
 
     @property
@@ -73,7 +80,7 @@ class Recipe(Section):
         return (policy.min_nodes, policy.max_nodes or nodes) if policy.is_elastic else (nodes, nodes)
 
     def unused_keys(self) -> dict[str, str]:
-        unused = {}
+        unused = unused_recovery_keys(self) | Asked(self).unused_keys()
         if not self.tuning.uses_adapters:
             unused["exp_manager.merge"] = "full tuning already writes whole weights to model/"
         if self.data.val is None and not self.data.val_fraction:
@@ -81,8 +88,10 @@ class Recipe(Section):
         return unused
 
 
-class Config(Section):
-    recipes: Recipe
+class LaunchSettings(Section):
+    """What stands around a recipe of any kind."""
+
+    recipes: Any
     cluster: Cluster
     instance_type: str | None = None
     """The machine type, such as `p5.48xlarge`, with or without `ml.`."""
@@ -106,6 +115,10 @@ class Config(Section):
 
     # Secrets typed into the recipe, by the name of the variable that saved files refer to.
     _typed_secrets: dict[str, str] = PrivateAttr(default_factory=dict)
+
+
+class Config(LaunchSettings):
+    recipes: Recipe
 
     def unused_keys(self) -> dict[str, str]:
         return {"container": "the local backend uses this Python environment"} if self.cluster.type == "local" else {}
