@@ -10,7 +10,8 @@ def check_hub_access(config: Config) -> tuple[str, ...]:
     name = config.recipes.model.name_or_path
     is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
     from_cache = config.env_vars.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-    if config.cluster.type == "local" or config.recipes.technique.name == "script" or is_path or from_cache:
+    loads_none = config.recipes.technique.name == "script" or name == "none"
+    if config.cluster.type == "local" or loads_none or is_path or from_cache:
         return ()
     unchecked = (f"access to {name} on the hub",)
     if config.dry_run:

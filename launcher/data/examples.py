@@ -1,10 +1,15 @@
 """Tokenised examples, as training and planning see them."""
 
+import random
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from launcher.data.prefixes import tree_size
+
+_SAMPLED_EXAMPLES, _EXAMPLES_A_PASS = 64, 8
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,22 @@ class DataProfile:
     tokens: int
     trained_tokens: int
     longest: int  # Tokens in the longest example; from a sample, `max_length`.
+    shared_within: float = 0.0  # The share of the tokens that an example itself repeats: the prompt of a pair.
+    shared_between: float = 0.0  # The share that an example has in common with others in its pass.
 
     @classmethod
     def of(cls, examples: ExampleSet) -> "DataProfile":
         lengths = examples.lengths
-        return cls(len(examples), int(lengths.sum()), int(examples.trained_counts.sum()), int(lengths.max()))
+        counts = len(examples), int(lengths.sum()), int(examples.trained_counts.sum()), int(lengths.max())
+        return cls(*counts, *_shared_shares(examples))
+
+
+def _shared_shares(examples: ExampleSet) -> tuple[float, float]:
+    """From a sample, put into passes at random as shuffling does."""
+    chosen = random.Random(0).sample(range(len(examples)), min(len(examples), _SAMPLED_EXAMPLES))
+    sample = [[tokens.ids for tokens in examples[index].sequences] for index in chosen]
+    passes = [sample[start : start + _EXAMPLES_A_PASS] for start in range(0, len(sample), _EXAMPLES_A_PASS)]
+    plain, alone = int(examples.lengths[chosen].sum()), sum(map(tree_size, sample))
+    together = sum(tree_size([ids for sides in members for ids in sides]) for members in passes)
+    followers = (len(sample) - len(passes)) / len(sample)  # The first of a pass has nothing to share with.
+    return 1 - alone / plain, min(alone, (alone - together) / followers) / plain if followers else 0.0

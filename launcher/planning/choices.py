@@ -1,16 +1,18 @@
 """The one place where each `auto` becomes a value."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any, Literal
 
-from launcher.planning.estimate import Estimate, estimate
+from launcher.planning.estimate import HEADROOM, Estimate, estimate
 from launcher.planning.families import CannotModel
 from launcher.planning.hardware import Instance, instance_for
 from launcher.planning.machines import Machines, free_host_gib
 from launcher.planning.memory import Choices, Task
 from launcher.planning.models import shape_for
+from launcher.planning.replicas import replicated_strategies
 from launcher.planning.weights import Method
 from launcher.planning.workload import workload_of
 from launcher.recipe.schema import Config, Recipe
@@ -34,16 +36,23 @@ def devices_per_node(config: Config, node: Instance) -> int:
 def task_of(config: Config, data: "DataProfile | None") -> Task:
     """Raises CannotModel."""
     recipe = config.recipes
-    return Task(shape_for(config), Method.of(recipe.tuning), recipe.training.optimizer, workload_of(recipe, data))
+    if str(recipe.technique.name) == "evaluate":
+        from launcher.planning.evaluation import evaluation_task
+
+        return evaluation_task(config, data)
+    method, diloco = Method.of(recipe.tuning), recipe.trainer.strategy == "diloco"
+    return Task(shape_for(config), method, recipe.training.optimizer, workload_of(recipe, data), diloco)
 
 
 def _strategies(recipe: Recipe, machines: Machines) -> list[Strategy]:
+    if replicated := replicated_strategies(recipe, machines):
+        return replicated
     trainer, nodes, devices = recipe.trainer, machines.nodes, machines.devices
     if trainer.strategy == "hsdp":
         return [("hsdp", devices if trainer.shard_size == "auto" else trainer.shard_size)]
     groups = [count * devices for count in range(1, nodes) if nodes % count == 0 and count * devices > 1]
     every: list[Strategy] = [("ddp", 1), *(("hsdp", group) for group in groups), ("fsdp", machines.ranks)]
-    return [each for each in every if trainer.strategy in ("auto", each[0])]
+    return [each for each in every if trainer.strategy in ("auto", "diloco", each[0])]
 
 
 def _candidates(recipe: Recipe, machines: Machines, gpu_budgets: Sequence[int]) -> Iterator[Choices]:
@@ -61,13 +70,39 @@ def _candidates(recipe: Recipe, machines: Machines, gpu_budgets: Sequence[int]) 
         options(recipe.model.dtype, ["bfloat16" if on_gpu else "float32"]),
     ):
         if not (offload and strategy == "ddp"):
-            yield Choices(strategy, shard_size, dtype, budget, checkpointing, offload, 1024 if on_gpu else 256)
+            chunk, share = 1024 if on_gpu else 256, training.share_prefixes
+            yield Choices(strategy, shard_size, dtype, budget, checkpointing, offload, chunk, share_prefixes=share)
+
+
+def _fewest_layers(task: Task, machines: Machines, every: Estimate, none: Estimate) -> Estimate:
+    """Checkpointing for only as many layers as headroom demands. Memory falls about evenly with each."""
+    layers = len(task.shape.blocks)
+    if none.has_headroom or not every.has_headroom:
+        return every
+    for count in range(math.ceil(layers * (none.load - HEADROOM) / (none.load - every.load)), layers):
+        if (some := estimate(task, machines, replace(every.choices, checkpointed_layers=count))).has_headroom:
+            return some
+    return every
+
+
+def _variants(
+    task: Task, machines: Machines, option: Estimate, others: Mapping[Choices, Estimate]
+) -> Iterator[Estimate]:
+    """What spare memory buys: fewer recomputed layers, and fewer reductions of a sharded gradient."""
+    choices = replace(option.choices, predicted_peak_memory_gib=None)
+    none = choices.activation_checkpointing and others.get(replace(choices, activation_checkpointing=False))
+    yield _fewest_layers(task, machines, option, none) if none else option
+    passes, _ = task.workload.busiest_rank(machines.ranks, choices.micro_batch_tokens if task.shape.packs else None)
+    worth_trying = option.has_headroom and choices.shard_size > 1 and not choices.cpu_offload and passes > 1
+    if worth_trying and (once := estimate(task, machines, replace(choices, reduce_once=True))).has_headroom:
+        yield once
 
 
 def estimates(recipe: Recipe, task: Task, machines: Machines) -> list[Estimate]:
     # A budget below the longest example would save nothing.
     budgets = sorted({max(budget, task.workload.longest) for budget in _GPU_BUDGETS})
-    return [estimate(task, machines, choices) for choices in _candidates(recipe, machines, budgets)]
+    plain = {choices: estimate(task, machines, choices) for choices in _candidates(recipe, machines, budgets)}
+    return [variant for option in plain.values() for variant in _variants(task, machines, option, plain)]
 
 
 def best_of(options: Sequence[Estimate]) -> Estimate:

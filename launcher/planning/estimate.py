@@ -61,6 +61,7 @@ def _host_gib(task: Task, machines: Machines, choices: Choices, footprint: Footp
     # Every process holds its part of a checkpoint on the host while it resumes, and the first replica while it saves.
     staged, rollouts = trained * CHECKPOINT_BYTES, task.workload.rollouts
     reference = trained * FLOAT32 if rollouts and rollouts.keeps_reference else 0
+    reference += 2 * trained * FLOAT32 * task.outer_state
     if not machines.on_gpu:
         return machines.devices * (device_gib + (staged + reference) / GIB)
     state = footprint.state if choices.cpu_offload else Tensors()
@@ -70,7 +71,7 @@ def _host_gib(task: Task, machines: Machines, choices: Choices, footprint: Footp
 
 def estimate(task: Task, machines: Machines, choices: Choices) -> Estimate:
     footprint = Footprint(task, choices, machines.ranks, machines.on_gpu)
-    needed = tensors = footprint.peak()
+    needed = tensors = footprint.peak() if task.workload.trains else Tensors()
     if generation := generation_of(task, machines, choices, footprint):
         # It spreads into the room that it finds, so only the least that it needs decides whether the job fits.
         vllm = vllm_bytes(task, machines)

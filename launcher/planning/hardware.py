@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from launcher.recipe.schema import Config
+from launcher.recipe.schema.config import LaunchSettings
 from launcher.support.errors import Refusal, did_you_mean
 
 DEFAULT_INSTANCE_TYPE = "p5.48xlarge"
@@ -35,7 +35,7 @@ def instance_catalog() -> dict[str, Instance]:
     return {name: Instance(name, **row) for name, row in rows.items()}
 
 
-def instance_for(config: Config) -> Instance:
+def instance_for(config: LaunchSettings) -> Instance:
     """The node that `instance_type` and `hardware` describe."""
     described = config.hardware.model_dump(exclude_none=True)
     if "usd_per_hour" in described:

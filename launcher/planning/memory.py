@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from launcher.planning.activations import Pass, block_memory
 from launcher.planning.shape import Attention, Recurrent, Shape
 from launcher.planning.weights import FLOAT32, Group, Method, weights_of
-from launcher.planning.workload import Workload
+from launcher.planning.workload import MOST_SHARING, Workload
 
 GIB = 2**30
 _BUCKET_BYTES = 2**24 * FLOAT32  # Of the all-reduce between replicas.
@@ -28,6 +28,13 @@ class Choices:
     cpu_offload: bool
     logit_chunk_tokens: int  # Labels whose logits exist at one time.
     predicted_peak_memory_gib: float | None = None
+    checkpointed_layers: int | None = None  # Under activation checkpointing: the first so many, or all.
+    share_prefixes: bool = False
+    reduce_once: bool = False  # A sharded rank keeps whole gradients until the step's last pass.
+
+    def checkpointed(self, layers: int) -> int:
+        """How many of a model's layers are recomputed."""
+        return (self.checkpointed_layers or layers) if self.activation_checkpointing else 0
 
     @property
     def compute_bytes(self) -> int:
@@ -46,6 +53,7 @@ class Task:
     method: Method
     optimizer: str
     workload: Workload
+    outer_state: bool = False  # DiLoCo's shared weights and momentum, on the host.
 
 
 class Tensors(NamedTuple):
@@ -78,16 +86,33 @@ class Footprint:
         )  # fmt: skip
         self._stream = tokens * shape.hidden * self._pass.stream_bytes
         self._blocks = [block_memory(block, self._pass) for block in shape.block_counts]
-        kept = [self._stream if choices.activation_checkpointing else block.kept for block in self._blocks]
+        self._checkpointed = choices.checkpointed(len(shape.blocks))
+        kept = [self._stream] * self._checkpointed
+        kept += [self._blocks[kind].kept for kind in shape.block_kinds[self._checkpointed :]]
         side_inputs = tokens * shape.side_input_width * (FLOAT32 + self._pass.stream_bytes)
         # What the blocks below each one keep; the last entry is for them all.
-        self._kept_below = list(accumulate((kept[kind] for kind in shape.block_kinds), initial=side_inputs))
+        self._kept_below = list(accumulate(kept, initial=side_inputs))
         total, share = self._weights.total, 1 / choices.shard_size
         trained = total.trained * share
         self.state = Tensors(total.stored_bytes * share, trained * FLOAT32, trained * _MOMENT_BYTES[task.optimizer])
         resident = Tensors() if choices.cpu_offload and on_gpu else self.state
-        self._resting = resident.plus(weights=total.unsharded_bytes)
+        self._resting = resident.plus(
+            weights=total.unsharded_bytes, gradients=total.trained * FLOAT32 * choices.reduce_once
+        )
         self._root = self._gathered(self._weights.root)
+        self._path_copies = self._copies_along_paths(ranks) if on_gpu and shape.packs else 0
+
+    def _copies_along_paths(self, ranks: int) -> float:
+        """With shared prefixes, one layer at a time holds each sequence's keys and values, and their gradients.
+
+        The flash kernel first makes those gradients for every query head.
+        """
+        work, shape = self._task.workload, self._task.shape
+        repeats = min(MOST_SHARING, work.mean / max(1, work.mean - work.shared)) - 1
+        tokens = min(self._pass.tokens * repeats, work.batch / ranks * work.shared)
+        parts = [part for block in shape.block_counts for part in block.parts if isinstance(part, Attention)]
+        widths = (2 * part.head_size * (2 * part.kv_heads + part.heads) for part in parts)
+        return tokens * max(widths, default=0) * self._choices.compute_bytes
 
     def _gathered(self, group: Group) -> float:
         return group.gathered_bytes(self._choices.compute_bytes) if self._choices.sharded else 0
@@ -122,7 +147,7 @@ class Footprint:
             moment = self._resting.plus(activations=self._kept_below[index] + self._stream, communication=gathered)
             # An all-gather's output lives until the next one has been copied out.
             yield moment.plus(communication=self._in_flight(below or self._weights.root))
-            yield moment.plus(activations=block.unkept if self._choices.activation_checkpointing else block.kept)
+            yield moment.plus(activations=block.unkept if index < self._checkpointed else block.kept)
 
     def _loss(self) -> Iterator[Tensors]:
         shape, run, choices = self._task.shape, self._pass, self._choices
@@ -149,7 +174,7 @@ class Footprint:
             block = self._blocks[kinds[index]]
             prefetched = self._in_flight(below) if below else 0
             scattering = self._scattered(above) if above else 0
-            flowing = self._stream * (2 if self._choices.activation_checkpointing else 1)
+            flowing = self._stream * (2 if index < self._checkpointed else 1) + self._path_copies
             moment = base.plus(activations=self._kept_below[index] + flowing, communication=prefetched)
             yield moment.plus(
                 activations=block.peak - block.gradients_at_peak,

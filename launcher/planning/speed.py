@@ -76,18 +76,18 @@ def _training_seconds(task: Task, machines: Machines, choices: Choices, pace: Pa
         machines.ranks,
         choices.shard_size,
     )
-    examples = math.ceil(work.batch / ranks)
-    tokens = examples * work.mean  # On the busiest rank.
-    passes = min(examples, math.ceil(tokens / choices.micro_batch_tokens)) if shape.packs else examples
-    forwards = 1 + choices.activation_checkpointing + work.reference_passes
+    passes, tokens = work.busiest_rank(ranks, choices.micro_batch_tokens if shape.packs else None)
+    forwards = 1 + choices.checkpointed(len(shape.blocks)) / len(shape.blocks) + work.reference_passes
     matrices, attention = _forward_flops(shape, work.mean / work.sequences)
-    head = 2 * shape.head_parameters * work.label_share * (2 + full + work.reference_passes)
+    labels = math.ceil(work.batch / ranks) * work.mean * work.label_share
+    head = 2 * shape.head_parameters * labels / tokens * (2 + full + work.reference_passes)
     flops = matrices * (forwards + 1 + full) + attention * (forwards + 2.5) + head
     compute = flops * (tokens + passes * _HALF_SPEED_TOKENS) / _flops_a_second(machines, choices, pace)
 
     gradients, uses = total.trained * FLOAT32, 2 + work.reference_passes
-    exchanged = (uses * total.gathered_bytes(choices.compute_bytes) + gradients) * (shards - 1) / shards
-    transfer = passes * exchanged / (_link_gb_s(machines, shards > machines.devices) * _GB * pace.links)
+    reductions = 1 if choices.reduce_once else passes
+    exchanged = passes * uses * total.gathered_bytes(choices.compute_bytes) + reductions * gradients
+    transfer = exchanged * (1 - 1 / shards) / (_link_gb_s(machines, shards > machines.devices) * _GB * pace.links)
     replicas = ranks / shards
     summed = 2 * gradients / shards * (replicas - 1) / replicas * min(shards, machines.devices)
     update = summed / (_link_gb_s(machines, machines.nodes > 1) * _GB * pace.links)
@@ -112,7 +112,8 @@ def _generation_seconds(task: Task, machines: Machines, choices: Choices, genera
     if generation.gathers_blocks:
         link = _link_gb_s(machines, choices.shard_size > machines.devices)
         token += read / (min(link, _PCIE_GB_S * choices.shard_size if choices.cpu_offload else link) * _GB * pace.links)
-    prompts = generation.sequences * (work.mean - rollouts.new_tokens) * flops
+    prompts = generation.sequences * (work.mean - rollouts.new_tokens - work.shared * shape.packs) * flops
+    prompts *= 1 + work.reference_passes * (not work.trains)  # In an evaluation, those are the passes that score.
     return prompts + math.ceil(generation.sequences / generation.batch) * rollouts.new_tokens * token
 
 

@@ -1,14 +1,17 @@
 """What a job feeds the model: from the data where it is within reach, else from the recipe's limits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from launcher.recipe.schema import Recipe
+from launcher.recipe.schema.recovery import replica_count
 from launcher.recipe.schema.technique_rl import Grpo, Mtrl
 
 if TYPE_CHECKING:
     from launcher.data.examples import DataProfile
+
+MOST_SHARING = 16  # A pass holds at most this many times its budget in tokens, with shared ones counted each time.
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,23 @@ class Workload:
     sequences: int = 1  # In each example.
     reference_passes: float = 0.0  # Passes without gradients, for each pass with them.
     rollouts: Rollouts | None = None
+    trains: bool = True
+    shared: float = 0.0  # Tokens of an average example that another sequence in its pass computes.
+    common: float = 0.0  # Those among them that all examples have, and that each pass computes once.
 
     @property
     def sequence(self) -> int:
         return math.ceil(self.longest / self.sequences)
+
+    def busiest_rank(self, ranks: int, budget: int | None) -> tuple[int, float]:
+        """Its passes in a step, and the tokens that they compute. With no budget, nothing is packed or shared."""
+        examples = math.ceil(self.batch / ranks)
+        if budget is None:
+            return examples, examples * self.mean
+        own = self.mean - self.shared
+        passes = math.ceil(examples * max(own, self.mean / MOST_SHARING) / max(1, budget - self.common))
+        passes = max(1, min(examples, passes))
+        return passes, examples * own + passes * self.common
 
     def heaviest_pass(self, ranks: int, budget: int) -> int:
         """The most tokens that the loop deals to one rank at a time, which is also what it probes with."""
@@ -51,6 +67,11 @@ def _steps(recipe: Recipe, data: "DataProfile | None") -> int | None:
     if training.max_steps or data is None:
         return training.max_steps
     return math.ceil(round(training.epochs * math.ceil(data.examples / training.global_batch_size), 6))
+
+
+def _shares(recipe: Recipe) -> bool:
+    dropout = recipe.tuning.dropout if recipe.tuning.uses_adapters else 0
+    return recipe.training.share_prefixes and not dropout and not recipe.training.router_aux_loss
 
 
 def _with_rollouts(recipe: Recipe, technique: Grpo, prompts: Workload, *, known: bool) -> Workload:
@@ -76,6 +97,8 @@ def _with_rollouts(recipe: Recipe, technique: Grpo, prompts: Workload, *, known:
         steps=prompts.steps,
         reference_passes=rollouts.keeps_reference / rollouts.updates,
         rollouts=rollouts,
+        shared=(prompt - (prompt - prompts.common) / technique.group_size) * _shares(recipe),
+        common=prompts.common,
     )
 
 
@@ -87,9 +110,13 @@ def workload_of(recipe: Recipe, data: "DataProfile | None") -> Workload:
     if data and data.examples:
         batch, longest = min(batch, data.examples), min(longest, data.longest)
         mean, label_share = min(longest, data.tokens / data.examples), data.trained_tokens / data.tokens
+    work = Workload(math.ceil(batch / replica_count(recipe)), longest, mean, label_share, steps, sequences)
+    if data and _shares(recipe):
+        work = replace(
+            work, shared=mean * (data.shared_within + data.shared_between), common=mean * data.shared_between
+        )
     if isinstance(recipe.technique, Grpo):
-        return _with_rollouts(recipe, recipe.technique, Workload(batch, longest, mean, 0, steps), known=bool(data))
+        return _with_rollouts(recipe, recipe.technique, work, known=bool(data))
     if technique == "dpo":  # The reference's log-probabilities are computed once, with no second model.
-        first_epoch = min(1.0, data.examples / (batch * steps)) if data and steps else 1.0
-        return Workload(batch, longest, mean, label_share, steps, sequences, first_epoch)
-    return Workload(batch, longest, mean, label_share, steps)
+        return replace(work, reference_passes=min(1.0, data.examples / (batch * steps)) if data and steps else 1.0)
+    return work

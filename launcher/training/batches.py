@@ -8,27 +8,32 @@ import numpy as np
 import torch
 
 from launcher.data.examples import Example, Tokens
+from launcher.data.prefixes import PrefixTree
+
+
+def on_device(values: Sequence[int] | np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(np.asarray(values, np.int64))
+    # Only a copy from pinned memory leaves the host free to run ahead of the GPU.
+    return (tensor.pin_memory() if torch.device(device).type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class MicroBatch:
-    """Sequences laid end to end."""
+    """Sequences laid end to end. With `share`, a prefix that several have is there once."""
 
-    def __init__(self, examples: Sequence[Example], device: torch.device) -> None:
+    def __init__(self, examples: Sequence[Example], device: torch.device, *, share: bool = False) -> None:
         self.examples = examples
         # With no example it is a filler: a sharded rank has to take part in every pass.
         filler = [Tokens(np.zeros(2, np.int32), np.array([False, True]))]
         sequences = [sequence for example in examples for sequence in example.sequences] or filler
         # A sequence's last token is only ever a label, so it is not fed in.
-        self.lengths = [len(sequence.ids) - 1 for sequence in sequences]
+        tree = PrefixTree([sequence.ids[:-1] for sequence in sequences], share=share)
         trained = np.concatenate([sequence.trained[1:] for sequence in sequences])
-
-        def tensor(values: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(values.astype(np.int64)).to(device, non_blocking=True)
-
-        self.ids = tensor(np.concatenate([sequence.ids[:-1] for sequence in sequences]))
-        self.positions = tensor(np.concatenate([np.arange(length) for length in self.lengths]))
-        self.labels = tensor(np.concatenate([sequence.ids[1:] for sequence in sequences])[trained])
-        self.label_inputs = tensor(np.flatnonzero(trained))  # The position that predicts each label.
+        label_inputs = np.concatenate(tree.places)[trained]
+        self.lengths, self.paths = tree.lengths, tree.paths
+        self.ids, self.positions = on_device(tree.ids, device), on_device(tree.positions, device)
+        self.labels = on_device(np.concatenate([sequence.ids[1:] for sequence in sequences])[trained], device)
+        self.label_inputs = on_device(label_inputs, device)  # The place that predicts each label.
+        self.read_places = on_device(np.unique(label_inputs), device)
 
 
 def _spread(lengths: Sequence[int], bin_count: int) -> list[tuple[int, int, list[int]]]:

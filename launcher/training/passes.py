@@ -9,17 +9,19 @@ from dataclasses import dataclass
 import torch
 
 from launcher.data.examples import Example, ExampleSet
+from launcher.data.prefixes import tree_size
 from launcher.planning.choices import Choices
 from launcher.support.errors import Failure
 from launcher.training.batches import MicroBatch, deal, heaviest_micro_batch
 from launcher.training.layout import Layout
+from launcher.training.model.compiling import compiled_only_if
 from launcher.training.model.scorer import LossOf, Scorer
 from launcher.training.model.scores import Scores
 from launcher.training.objectives import Objective
 from launcher.training.sharding import Sharding
+from launcher.training.sharing import Rounds, deal_sharing
 
 logger = logging.getLogger(__name__)
-Rounds = list[list[list[int]]]  # Indices of examples, by round and then by rank.
 
 
 class Interrupted(Exception):
@@ -48,6 +50,7 @@ class _Work:
     denominator: float
     train: bool
     may_stop: bool = True
+    share: bool = False
 
 
 class Passes:
@@ -62,8 +65,20 @@ class Passes:
     ) -> None:
         self._model, self._sharding, self._layout, self._objective = model, sharding, layout, objective
         self._budget = choices.micro_batch_tokens if model.packs else 1
-        self._checkpointing = choices.activation_checkpointing
+        self._checkpointing = choices.activation_checkpointing and choices.checkpointed_layers is None
+        self._share = choices.share_prefixes and model.may_share
         self._stop_requested = stop_requested
+
+    @property
+    def limits(self) -> tuple[int, bool]:
+        """The token budget and whether all layers are checkpointed, as running out of memory has left them."""
+        return self._budget, self._checkpointing
+
+    def adopt(self, limits: tuple[int, bool]) -> None:
+        self._budget, checkpointing = limits
+        if checkpointing and not self._checkpointing:
+            self._model.turn_on_checkpointing()
+        self._checkpointing = checkpointing
 
     def loss(
         self,
@@ -79,14 +94,20 @@ class Passes:
         lengths, ranks = examples.lengths[list(indices)].tolist(), self._layout.world_size
 
         def rounds() -> Rounds:
-            dealt = deal(lengths, ranks, self._budget)
+            if self._share:
+                dealt = deal_sharing([examples[index] for index in indices], ranks, self._budget)
+            else:
+                dealt = deal(lengths, ranks, self._budget)
             return [[[indices[member] for member in batch] for batch in batches] for batches in dealt]
 
-        work = _Work(objective.loss, objective.denominator(examples, indices), train, may_stop)
+        work = _Work(objective.loss, objective.denominator(examples, indices), train, may_stop, self._share)
         return self._until_it_fits(examples, rounds, work)
 
     def probe(self, examples: ExampleSet, batch_size: int) -> None:
-        """Meet the run's heaviest micro-batch now, and not hours in. Twice, so that gradients are in place too."""
+        """Meet the run's heaviest micro-batch now, and not hours in. Twice, so that gradients are in place too.
+
+        It shares no prefix, so that it fills the budget.
+        """
         limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
         if self._layout.device.type == "cpu" and all(limit == resource.RLIM_INFINITY for limit in limits):
             return  # Running out of host memory raises no error to act on: the kernel kills the process.
@@ -101,28 +122,41 @@ class Passes:
     def _until_it_fits(self, examples: ExampleSet, rounds: Callable[[], Rounds], work: _Work) -> float:
         self._model.train(work.train)
         while True:
+            self._drop_held_gradients(work)
             planned, total = rounds(), torch.zeros((), device=self._layout.device)
             for number, batches in enumerate(planned, start=1):
+                self._sharding.reduce_next(last=number == len(planned) or not work.train)
                 loss = self._try_pass([examples[index] for index in batches[self._layout.rank]], work)
                 failed, stop = self._layout.gather(loss is None, self._stop_requested()).bool().T
                 if loss is None or failed.any():
-                    self._use_less_memory(examples, [batch for batch, bad in zip(batches, failed, strict=True) if bad])
+                    too_large = [batch for batch, bad in zip(batches, failed, strict=True) if bad]
+                    self._use_less_memory(examples, too_large, work)
                     break
                 # A long step would outlast the time that we are given.
                 if stop.any() and work.may_stop and number < len(planned):
                     raise Interrupted
                 total += loss
             else:
+                self._sharding.holds_gradients &= not (work.train and planned)
                 return float(self._layout.gather(float(total)).sum())
 
+    def _drop_held_gradients(self, work: _Work) -> None:
+        """Of a step that was cut short. FSDP lets go of them only by reducing them."""
+        if work.train and self._sharding.reduces_once and self._layout.any(self._sharding.holds_gradients)[0]:
+            self._sharding.reduce_next(last=True)
+            self._sharding.begin_pass()
+            self._pass([], work)
+            self._model.zero_grad()
+            self._sharding.holds_gradients = False
+
     def _pass(self, examples: Sequence[Example], work: _Work) -> torch.Tensor:
-        with torch.set_grad_enabled(work.train):
-            batch = MicroBatch(examples, self._layout.device)
+        batch = MicroBatch(examples, self._layout.device, share=work.share)
+        with torch.set_grad_enabled(work.train), compiled_only_if(work.train and bool(examples)):
             loss: torch.Tensor = self._model(batch, work.loss if examples else no_loss) / work.denominator
-        if work.train:
-            loss.backward()
-        else:
-            self._sharding.reset()
+            if work.train:
+                loss.backward()
+            else:
+                self._sharding.reset()
         return loss.detach()
 
     def _try_pass(self, examples: Sequence[Example], work: _Work) -> torch.Tensor | None:
@@ -141,10 +175,12 @@ class Passes:
         self._sharding.catch_up(lambda: self._pass([], work))
         return None
 
-    def _use_less_memory(self, examples: ExampleSet, failed: list[list[int]]) -> None:
+    def _use_less_memory(self, examples: ExampleSet, failed: list[list[int]], work: _Work) -> None:
         self._model.zero_grad()
         smallest = min(failed, key=lambda batch: (len(batch) > 1, examples.lengths[batch].sum()))
         tokens = int(examples.lengths[smallest].sum())
+        if work.share:
+            tokens = tree_size([each.ids for index in smallest for each in examples[index].sequences])
         if len(smallest) > 1:
             self._budget = min(self._budget, tokens) * 2 // 3 or 1
             logger.warning("Out of memory at %d tokens; going on with micro_batch_tokens=%d.", tokens, self._budget)

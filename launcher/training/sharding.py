@@ -26,7 +26,8 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 class _CountedCollectives:
     """FSDP's all-gather and reduce-scatter, counted within a pass. The first `skip` of them are not sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
         self.count = self.skip = 0
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -37,7 +38,8 @@ class _CountedCollectives:
         if self.count < self.skip:
             output_tensor.zero_()
         else:
-            work = (_REDUCE_SCATTER if "op" in options else _ALL_GATHER)(output_tensor, input_tensor, **options)
+            collective = _REDUCE_SCATTER if "op" in options else _ALL_GATHER
+            work = self._layout.within_shard(collective, output_tensor, input_tensor, **options)
         self.count += 1
         return work
 
@@ -46,8 +48,10 @@ class Sharding:
     """Does nothing where the model is not sharded."""
 
     def __init__(self, root: nn.Module, layout: Layout, choices: Choices) -> None:
-        self._root, self._mesh, self._collectives = root, layout.shard_mesh, _CountedCollectives()
+        self._root, self._mesh, self._collectives = root, layout.shard_mesh, _CountedCollectives(layout)
         self._precision = MixedPrecisionPolicy(getattr(torch, choices.dtype), torch.float32, cast_forward_inputs=False)
+        self.reduces_once = choices.reduce_once and self.active
+        self.holds_gradients = False  # Whole ones, of passes that reduced none.
         on_gpu = layout.device.type == "cuda"
         self._offload = CPUOffloadPolicy(pin_memory=on_gpu) if choices.cpu_offload else OffloadPolicy()
 
@@ -72,6 +76,12 @@ class Sharding:
 
     def begin_pass(self) -> None:
         self._collectives.count = self._collectives.skip = 0
+
+    def reduce_next(self, *, last: bool) -> None:
+        """Say whether the coming backward pass is the step's last."""
+        if self.reduces_once and isinstance(self._root, FSDPModule):
+            self._root.set_requires_gradient_sync(last)
+            self.holds_gradients |= not last
 
     def reset(self) -> None:
         """Forget a pass that had no backward pass, so that every pass sends the same collectives."""

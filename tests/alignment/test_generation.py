@@ -1,3 +1,4 @@
+import random
 from datetime import timedelta
 
 import pytest
@@ -8,7 +9,7 @@ from launcher.training.layout import Layout, Place
 from launcher.training.model.scores import ChunkedScores, PlainScores
 from launcher.training.objectives.log_probs import at_temperature, label_log_probs
 from launcher.training.rollouts import decoding
-from launcher.training.rollouts.decoding import Sampling
+from launcher.training.rollouts.decoding import Decoder, Sampling
 from launcher.training.rollouts.episodes import Request
 from launcher.training.rollouts.sampler import OwnSampler
 from launcher.training.techniques.protocol import Parts
@@ -41,6 +42,28 @@ def test_a_padded_cached_batch_samples_what_plain_passes_do(grpo, tmp_path, monk
             logits = plain(input_ids=torch.tensor([ids]), use_cache=False).logits[:, -1].detach()
             ids += sampling.next_tokens(logits, [generator]).tolist()
         assert completion == ids[len(request.ids) :]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sharing_prompts_and_their_beginning_changes_no_sample(tiny_job, tiny_model, monkeypatch, seed):
+    monkeypatch.setattr(decoding, "_PROMPT_TOKENS_A_PASS", [10_000, 30][seed % 2])
+    generator, common = random.Random(seed), tuple(range(3, 103)) * (seed % 3 > 0)
+    prompts = [common + tuple(generator.choices(range(3, 259), k=k)) for k in (not common, 2, 9, 17, 17)]
+    prompts = [prompt for prompt in prompts for _ in range(generator.choice([2, 4]) if seed < 4 else 1)]
+    generator.shuffle(prompts)
+    requests = [Request(ids, generator.randint(1, 12), number) for number, ids in enumerate(prompts)]
+    network, fed = our_model(load([*tiny_job, "tuning=full"]))[0].network.eval(), []
+    network.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel()))
+    with torch.no_grad():
+        shared, plain = (
+            Decoder(model, "cpu", [], lambda: None, False, share=model is network).complete(requests, Sampling(0.05))
+            for model in (network, load_plain(tiny_model))
+        )
+    assert shared == plain
+    if not seed % 2:
+        once = len(common) + sum(len(prompt) - len(common) for prompt in set(prompts))
+        repeated = sum(len(prompt) for prompt in prompts if len(prompt) < 8)  # Too short to pay.
+        assert once <= fed[0] <= once + repeated
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What plain transformers and PEFT compute, and our own model built in this process."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -35,9 +36,10 @@ def plain_loss(model, examples, indices=None):
     return total / count
 
 
-def our_model(config, budget=256, dtype="float32", checkpointing=False, objective=None):
+def our_model(config, budget=256, dtype="float32", checkpointing=False, objective=None, **more):
     """The model, and `Passes` over it. The adapters' second matrices are not zero, so that every gradient counts."""
     choices = Choices("ddp", 1, dtype, budget, checkpointing, cpu_offload=False, logit_chunk_tokens=16)
+    choices = replace(choices, **{"share_prefixes": True} | more)
     layout = Layout(Place(), timedelta(minutes=1))
     model, sharding = build_model(config.recipes, choices, layout, ModelSource(config))
     torch.manual_seed(1)

@@ -1,36 +1,53 @@
-"""Attention that stays within each of several packed examples, registered through transformers' interfaces."""
+"""Attention along each path of a prefix tree, registered through transformers' interfaces.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+A run's queries see the keys on its path: its ancestors' and its own. Without shared prefixes a run is a whole sequence.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from launcher.training.batches import on_device
 
 PACKED_ATTENTION = "hyperlaunch_packed"
 _SMALLEST_QUERY_BLOCK = 512
 _FLASH_HEAD_ALIGNMENT = 8
 _LARGEST_FLASH_HEAD = 256
-_lengths: ContextVar[Sequence[int]] = ContextVar("lengths")
+# It takes the layer, then queries, keys and values as (batch, heads, tokens, head size), then options by name.
+Attend = Callable[..., torch.Tensor]
+_current: ContextVar[tuple[Attend, torch.Tensor | None]] = ContextVar("attention")
 
 
 @contextmanager
-def packed(lengths: Sequence[int]) -> Iterator[None]:
-    """Forward passes in this block see their tokens as sequences of these lengths."""
-    token = _lengths.set(lengths)
+def attending(attend: Attend, read_places: torch.Tensor | None = None) -> Iterator[None]:
+    """Forward passes in this block use it. With `read_places`, their output at other tokens is of no use."""
+    token = _current.set((attend, read_places))
     try:
         yield
     finally:
-        _lengths.reset(token)
+        _current.reset(token)
+
+
+def packed(lengths: Sequence[int]) -> AbstractContextManager[None]:
+    """Forward passes in this block see their tokens as sequences of these lengths."""
+    return attending(Runs(lengths, None))
 
 
 class _Packing:
     """Travels to each layer in place of the mask, so a layer that is recomputed later still has it."""
 
     def __init__(self, local_size: int | None = None, **_: Any) -> None:
-        self.lengths, self.window = list(_lengths.get()), local_size
+        (self.attend, self.read_places), self.window = _current.get(), local_size
 
     def __getitem__(self, _: object) -> "_Packing":
         return self  # Gemma 4 slices its mask, and keeps all of it when it is asked for every position's logits.
@@ -56,23 +73,92 @@ def _attend(
     return output[:, :, 1:] if sink and mask is None else output
 
 
-def _within_window(
+def _one_run(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None, sink: bool, **options: Any
 ) -> Iterator[torch.Tensor]:
-    """One sequence's output, in pieces. Queries go in blocks, so that the cost follows the window."""
-    length = query.shape[2]
-    if window is None or length <= window:
-        yield _attend(query, key, value, None, sink, **options)
+    """Its output, in pieces. Under a mask, queries go in blocks, so that the cost follows the path and the window."""
+    own, length = query.shape[2], key.shape[2]
+    ancestors, window = length - own, min(window or length, length)
+    if window == length and ancestors <= own:
+        # A few spare queries make the mask the causal one, of which the kernels skip half.
+        square = pad(query, (0, 0, ancestors, 0)) if ancestors else query
+        output = _attend(square, key, value, None, sink, **options)
+        yield output[:, :, ancestors:] if ancestors else output
         return
     positions = torch.arange(length, device=query.device)
-    size = max(window, _SMALLEST_QUERY_BLOCK)
-    for start in range(0, length, size):
-        queries, keys = slice(start, start + size), slice(max(0, start - window + 1), start + size)
-        distance = positions[queries, None] - positions[None, keys]
-        mask = (distance >= 0) & (distance < window)
+    size = max(window if window < length else 0, _SMALLEST_QUERY_BLOCK)
+    for start in range(ancestors, length, size):
+        keys = slice(max(0, start - window + 1), start + size)
+        distance = positions[start : start + size, None] - positions[None, keys]
+        mask, queries = (distance >= 0) & (distance < window), slice(start - ancestors, start - ancestors + size)
         yield _attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], mask, sink, **options)
 
 
+def _takes_flash_kernel(query: torch.Tensor) -> bool:
+    size = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype != torch.float32
+        and size <= _LARGEST_FLASH_HEAD
+        and not size % _FLASH_HEAD_ALIGNMENT
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        and torch.__version__ >= "2.13"  # Before, its variable-length form may not take grouped heads.
+    )
+
+
+class Runs:
+    def __init__(self, lengths: Sequence[int], paths: Sequence[np.ndarray] | None) -> None:
+        self._lengths = list(lengths)
+        self._path_lengths = self._lengths if paths is None else [len(path) for path in paths]
+        self._repeated = sum(self._path_lengths) - sum(lengths)
+        self._on_host = {"queries": [0, *accumulate(lengths)], "keys": [0, *accumulate(self._path_lengths)]}
+        self._paths = np.concatenate(paths) if paths and self._repeated else None
+        self._indices: dict[str, torch.Tensor] = {}
+
+    def _index(self, name: str, values: Sequence[int] | np.ndarray, device: torch.device) -> torch.Tensor:
+        """Copied once for all layers."""
+        if name not in self._indices:
+            self._indices[name] = on_device(values, device).int()
+        return self._indices[name]
+
+    def _in_one_call(self, tensors: Sequence[torch.Tensor], window: int | None, scale: float) -> torch.Tensor:
+        """The flash kernel aligns a run's last query with its path's last key, which is the mask that we need."""
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in tensors)
+        starts = (self._index(name, values, query.device) for name, values in self._on_host.items())
+        longest, window_size = (max(self._lengths), max(self._path_lengths)), ((window or 0) - 1, 0)
+        output: Any = varlen_attn(
+            query, key, value, *starts, *longest, scale=scale, window_size=window_size, enable_gqa=True
+        )
+        return output[None]  # type: ignore[no-any-return]
+
+    def _along_paths(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        window: int | None,
+        sink: bool,
+        **options: Any,
+    ) -> torch.Tensor:
+        if self._paths is not None:
+            paths = self._index("paths", self._paths, key.device)
+            key, value = (each.transpose(1, 2).index_select(1, paths).transpose(1, 2) for each in (key, value))
+        if len(self._lengths) > 1 and not sink and not options["dropout_p"] and _takes_flash_kernel(query):
+            return self._in_one_call((query, key, value), window, options["scale"])
+        keys, values = (tensor.split(self._path_lengths, dim=2) for tensor in (key, value))
+        runs = zip(query.split(self._lengths, dim=2), keys, values, strict=True)
+        pieces = [piece.transpose(1, 2) for run in runs for piece in _one_run(*run, window, sink, **options)]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+
+    def __call__(self, _: torch.nn.Module, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+        attend = partial(self._along_paths, **options)
+        # Each run gets a copy of its ancestors' keys and values. Where those are the most, they are not kept.
+        if self._repeated > sum(self._lengths) and torch.is_grad_enabled():
+            return checkpoint(attend, *tensors, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
+        return attend(*tensors)
+
+
+@torch.compiler.disable  # Compiled, it would be compiled anew for each list of lengths.
 def _packed_attention(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -92,13 +178,8 @@ def _packed_attention(
         # dimension of the query, which only that key reads, so that the fused kernels still apply.
         query, key, value = (pad(tensor, (0, _FLASH_HEAD_ALIGNMENT)) for tensor in (query, key, value))
         query[..., -1] = s_aux.view(1, -1, 1) / scale
-    sequences = zip(*(tensor.split(packing.lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    pieces = [
-        piece.transpose(1, 2)
-        for q, k, v in sequences
-        for piece in _within_window(q, k, v, packing.window, s_aux is not None, scale=scale, dropout_p=dropout)
-    ]
-    output = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+    options = {"window": packing.window, "sink": s_aux is not None, "scale": scale, "dropout_p": dropout}
+    output = packing.attend(module, query, key, value, **options)
     return (output if s_aux is None else output[..., :value_size]), None
 
 

@@ -13,6 +13,7 @@ from launcher.recipe.schema import Recipe
 from launcher.support.errors import Refusal
 from launcher.training.layout import Layout
 from launcher.training.model.adapters import add_adapters, initialise_adapters, lora_config, projections
+from launcher.training.model.compiling import compile_parts
 from launcher.training.model.nf4 import quantize_experts, quantize_layer
 from launcher.training.model.parts import REST, Slot, blocks_of, fill, names_by_part, slots_of, text_parameters
 from launcher.training.model.scorer import Scorer
@@ -57,10 +58,13 @@ def _return_freed_host_memory() -> None:
         trim(0)
 
 
-def build_model(recipe: Recipe, choices: Choices, layout: Layout, source: ModelSource) -> tuple[Scorer, Sharding]:
+def build_model(
+    recipe: Recipe, choices: Choices, layout: Layout, source: ModelSource, *, frozen: bool = False
+) -> tuple[Scorer, Sharding]:
+    """A `frozen` model is only run: it gets no adapters, and nothing in it trains."""
     tuning, device = recipe.tuning, layout.device
     # Weights that train stay in float32: in bfloat16, small updates round away.
-    dtype = getattr(torch, choices.dtype) if tuning.uses_adapters else torch.float32
+    dtype = getattr(torch, choices.dtype) if tuning.uses_adapters or frozen else torch.float32
     network = _starting_point(recipe, source, dtype, device)
     parameters = sum(weight.numel() for weight in source.skeleton(dtype).parameters())
     blocks, (layers, experts) = blocks_of(network), projections(network)
@@ -68,9 +72,13 @@ def build_model(recipe: Recipe, choices: Choices, layout: Layout, source: ModelS
     slots = {name: slot for name, slot in slots_of(network).items() if slot.get() not in unused}
     for weight in unused:  # They stay on the meta device.
         weight.requires_grad_(False)
-    if tuning.uses_adapters:
+    if frozen:
+        network.requires_grad_(False)
+    elif tuning.uses_adapters:
         add_adapters(network, lora_config(network, tuning))
     model = Scorer(network, choices, recipe.training.router_aux_loss)
+    if recipe.training.compile and not model.packs:
+        logger.warning("recipes.training.compile has no effect on a model that takes one example a pass.")
     sharding = Sharding(model, layout, choices)
     for part, names in names_by_part(slots, blocks).items():
         own = {name: slots[name] for name in names}
@@ -80,12 +88,16 @@ def build_model(recipe: Recipe, choices: Choices, layout: Layout, source: ModelS
             initialise_adapters(blocks[part], part, recipe.run.seed, device)
             if tuning.method == "qlora":
                 _quantize(blocks[part], own, layers, experts)
+            if recipe.training.compile and model.packs and not frozen:
+                compile_parts(blocks[part])
             sharding.shard(blocks[part])
             _return_freed_host_memory()
     _move_buffers(network, device)
     sharding.shard(model, ignored=unused)
     if choices.activation_checkpointing:
-        model.turn_on_checkpointing()
+        model.turn_on_checkpointing(choices.checkpointed_layers)
     trained = sum(weight.numel() for weight in model.trained_parameters().values())
-    logger.info("%s: %s parameters; %s trains %s", source.name, f"{parameters:,}", tuning.method, f"{trained:,}")
+    logger.info(
+        "%s: %s parameters%s", source.name, f"{parameters:,}", "" if frozen else f"; {tuning.method} trains {trained:,}"
+    )
     return model, sharding

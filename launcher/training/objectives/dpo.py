@@ -11,7 +11,7 @@ from launcher.data.examples import ExampleSet
 from launcher.recipe.schema.technique import Dpo
 from launcher.training.batches import MicroBatch
 from launcher.training.model.scores import Scores
-from launcher.training.objectives.log_probs import label_log_probs
+from launcher.training.objectives.log_probs import log_probs_to_weigh
 from launcher.training.objectives.numbered import label_counts, numbers_in
 
 
@@ -37,10 +37,10 @@ class PairLoss:
         return -(1 - smoothing) * logsigmoid(margins) - smoothing * logsigmoid(-margins)
 
     def loss(self, scores: Scores, batch: MicroBatch) -> torch.Tensor:
-        """A token's factor depends on its whole pair, so the head runs twice: for the sums, then for the gradient."""
         numbers, counts = numbers_in(batch), label_counts(batch)
         lengths, training = torch.tensor(counts), torch.is_grad_enabled()
-        sums = torch.stack([side.sum() for side in label_log_probs(scores).cpu().double().split(counts)])
+        log_probs, weighted = log_probs_to_weigh(scores)  # A token's factor depends on its whole pair.
+        sums = torch.stack([side.sum() for side in log_probs.cpu().double().split(counts)])
         with torch.enable_grad():
             sides = sums.requires_grad_().view(-1, 2)
             log_ratios = sides - torch.from_numpy(self._reference[numbers])
@@ -50,7 +50,7 @@ class PairLoss:
         if not training:
             return value
         factors = torch.autograd.grad(total, sums)[0].repeat_interleave(lengths).float().to(value.device)
-        carrier = scores.loss(lambda log_probs, labels: log_probs * factors[labels])
+        carrier = weighted(factors)
         return value + (carrier - carrier.detach())
 
     def denominator(self, examples: ExampleSet, indices: Sequence[int]) -> float:

@@ -1,6 +1,6 @@
 """The labels' log-probabilities with no gradient, as a reference model gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -25,16 +25,33 @@ def at_temperature(scores: Scores, temperature: float) -> Scores:
     return replace(scores, hidden=scores.hidden / temperature, soft_cap=(scores.soft_cap or 0) / temperature or None)
 
 
-def label_log_probs(scores: Scores) -> torch.Tensor:
+def _log_probs_and_their_sum(scores: Scores) -> tuple[torch.Tensor, torch.Tensor]:
     chunks = []
 
     def keep(log_probs: torch.Tensor, _: slice) -> torch.Tensor:
         chunks.append(log_probs.detach())
         return log_probs
 
+    total = scores.loss(keep)
+    return torch.cat(chunks), total
+
+
+def label_log_probs(scores: Scores) -> torch.Tensor:
     with torch.no_grad():
-        scores.loss(keep)
-    return torch.cat(chunks)
+        return _log_probs_and_their_sum(scores)[0]
+
+
+def log_probs_to_weigh(scores: Scores) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+    """For factors that depend on all the labels. From them, the function makes the weighted sum's gradient.
+
+    A frozen head runs once, since each label's gradient can be scaled later. A trained one runs a second time.
+    """
+    if not (isinstance(scores, ChunkedScores) and torch.is_grad_enabled() and not scores.weight.requires_grad):
+        return label_log_probs(scores), lambda factors: scores.loss(lambda chunk, labels: chunk * factors[labels])
+    apart = replace(scores, hidden=scores.hidden.detach().requires_grad_())
+    log_probs, total = _log_probs_and_their_sum(apart)
+    (slopes,) = torch.autograd.grad(total, apart.hidden)
+    return log_probs, lambda factors: (scores.hidden * (slopes * factors[:, None])).sum()
 
 
 def by_example(values: torch.Tensor, batch: MicroBatch) -> PerLabel:

@@ -1,6 +1,7 @@
 """One sampled answer to a prompt: a single turn, or several with tool results between them."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ class Request(NamedTuple):
     ids: tuple[int, ...]
     max_tokens: int
     seed: int
+    ends: Callable[[list[int]], bool] | None = None  # Whether the completion so far is over.
 
 
 @dataclass

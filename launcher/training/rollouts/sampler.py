@@ -36,7 +36,12 @@ class OwnSampler:
     def __init__(self, parts: Parts, settings: Grpo, stop_ids: Collection[int], longest: int) -> None:
         self._parts, model = parts, parts.model
         self._by_blocks, self._batch = plan_generation(parts, settings, longest)
-        self._decoder = Decoder(model.network, parts.layout.device, stop_ids, self._before_pass, not model.packs)
+        # A window's cache stays short only in transformers' own.
+        windowed = getattr(model.network.config.get_text_config(), "sliding_window", None)
+        self._shares = model.packs and not windowed and parts.config.recipes.training.share_prefixes
+        self._decoder = Decoder(
+            model.network, parts.layout.device, stop_ids, self._before_pass, not model.packs, share=self._shares
+        )
         how = ", gathering the model block by block for every token, which is slow" * self._by_blocks
         logger.info("Generating up to %d sequences at a time%s", self._batch, how)
 
@@ -51,10 +56,12 @@ class OwnSampler:
         network = self._parts.model.network
         config = network.config.get_text_config()
         packed = config._attn_implementation
-        if self._parts.model.packs:
+        if self._parts.model.packs and not self._shares:
             config._attn_implementation = network.get_correct_attn_implementation(None)
-        yield
-        config._attn_implementation = packed
+        try:
+            yield
+        finally:
+            config._attn_implementation = packed
 
     @contextmanager
     def generating(self) -> Iterator[None]:

@@ -68,6 +68,14 @@ class Preference(Supervised):
         if val is not None:
             self._references[val] = self._reference("val", val, list(range(len(val))))
 
+    def findings(self) -> list[NDArray[np.float64]]:
+        """What `look_ahead` found, for a worker that replaces another."""
+        return list(self._references.values())
+
+    def take_over(self, findings: list[NDArray[np.float64]]) -> None:
+        splits = [split for split in (self._train, self._parts.data.val) if split is not None]
+        self._references = dict(zip(splits, findings, strict=True))
+
     def _figures(self, examples: ExampleSet, indices: list[int], *, train: bool) -> Figures:
         objective = PairLoss(self._settings, self._references[examples], examples, indices)
         loss = self._parts.passes.loss(Numbered(examples), indices, train=train, objective=objective)

@@ -1,0 +1,186 @@
+"""Shared prefixes: the same loss and gradients as plain passes, from fewer tokens."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from launcher.data.examples import DataProfile, Example, Tokens
+from launcher.data.prefixes import SHORTEST_PREFIX, PrefixTree, tree_size
+from launcher.planning.workload import MOST_SHARING
+from launcher.recipe.compose import load
+from launcher.training.batches import MicroBatch, deal
+from launcher.training.model import attention
+from launcher.training.objectives.numbered import Numbered
+from launcher.training.sharing import deal_sharing
+from tests.training.architectures import NAMES, save_architecture
+from tests.training.plain import gradients, load_plain, our_model, plain_loss
+
+
+def example(*sides, trained=None):
+    masks = [np.arange(len(ids)) > 0 if trained is None else trained for ids in sides]
+    return Example(tuple(Tokens(np.array(ids, np.int32), mask) for ids, mask in zip(sides, masks, strict=True)), "")
+
+
+def random_tree(seed, count=9, longest=40):
+    """Each sequence branches off an earlier one, repeats it, is a prefix of it, or starts anew. Labels lie anywhere."""
+    generator, sequences = random.Random(seed), [[]]
+    while len(sequences) <= count:
+        parent = generator.choice(sequences)
+        kept = generator.choice([len(parent), generator.randint(0, len(parent))])
+        ids = parent[:kept] + generator.choices(range(3, 259), k=generator.choice([0, 1, *[longest] * 2, longest // 3]))
+        if len(ids) > 1:
+            sequences.append(ids)
+    masks = [[False, *(generator.random() < 0.4 for _ in ids[2:]), True] for ids in sequences[1:]]
+    return [example(ids, trained=np.array(mask)) for ids, mask in zip(sequences[1:], masks, strict=True)]
+
+
+def fed_tokens(model):
+    counts = []
+    model.network.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
+    return counts
+
+
+def assert_as_plain(config, folder, examples, rtol=0, **options):
+    plain, (model, passes) = load_plain(folder), our_model(config, **options)
+    expected, fed = plain_loss(plain, examples), fed_tokens(model)
+    expected.backward()
+    loss = passes.loss(Numbered(examples), range(len(examples)), train=True)
+    assert loss == pytest.approx(expected.item(), abs=1e-5)
+    torch.testing.assert_close(gradients(model.network), gradients(plain), atol=1e-5, rtol=rtol)
+    return model, sum(fed)
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(6, 60))])
+def test_random_trees_give_the_plain_loss_and_gradients(tiny_job, tiny_model, seed):
+    examples, budget = random_tree(seed), [4096, 150][seed % 2]
+    config = load([*tiny_job, "tuning=full"])
+    _, fed = assert_as_plain(config, tiny_model, examples, budget=budget, checkpointing=seed % 3 == 0)
+    sequences = [each.sequences[0].ids[:-1] for each in examples]
+    assert fed == tree_size(sequences) if budget == 4096 else fed >= tree_size(sequences)
+    assert fed <= sum(map(len, sequences))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_each_architecture_shares_or_takes_the_plain_path(tiny_job, tmp_path, name):
+    folder, examples = save_architecture(name, tmp_path), random_tree(1, count=6)
+    config = load([*tiny_job, "tuning=full", f"recipes.model.name_or_path={folder}"])
+    # As in test_architectures.py: Gemma's scaled embeddings round by more than 1e-5 without sharing too.
+    model, fed = assert_as_plain(config, folder, examples, rtol=1e-3, budget=4096, checkpointing=True)
+    assert (fed < sum(len(each.sequences[0].ids) - 1 for each in examples)) == model.packs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_runs_of_several_query_blocks(tiny_job, tmp_path, name):
+    ids = np.random.default_rng(0).integers(3, 259, 2000).tolist()
+    examples = [example(ids[:700]), example(ids[:650] + ids[1400:]), example(ids[:650] + ids[800:1380])]
+    config = load([*tiny_job, "tuning=full", f"recipes.model.name_or_path={save_architecture(name, tmp_path)}"])
+    assert assert_as_plain(config, tmp_path, examples, budget=4096)[1] == 699 + 599 + 579
+
+
+def flash_as_documented(query, key, value, query_starts, key_starts, most_queries, most_keys, **options):
+    """FlashAttention's variable-length form: the window is aligned to the bottom right corner."""
+    assert query_starts.dtype == key_starts.dtype == torch.int32
+    assert (most_queries, most_keys) == (query_starts.diff().max(), key_starts.diff().max())
+    (left, right), outputs = options.pop("window_size"), []
+    sizes = [starts.diff().tolist() for starts in (query_starts, key_starts, key_starts)]
+    for q, k, v in zip(*map(torch.split, (query, key, value), sizes), strict=True):
+        behind = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
+        mask = (behind >= -right) & ((behind <= left) | (left < 0))
+        heads_first = (each.transpose(0, 1) for each in (q, k, v))
+        outputs.append(torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, **options).transpose(0, 1))
+    flash_as_documented.calls += 1
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_the_one_call_path_against_a_stand_in_kernel(tiny_job, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(attention, "_takes_flash_kernel", lambda _: True)
+    monkeypatch.setattr(attention, "varlen_attn", flash_as_documented)
+    flash_as_documented.calls = 0
+    config = load([*tiny_job, "tuning=full", f"recipes.model.name_or_path={save_architecture(name, tmp_path)}"])
+    assert_as_plain(config, tmp_path, random_tree(1), budget=4096)
+    assert flash_as_documented.calls >= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 16])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_flash_kernel_follows_the_tree(seed, window):
+    tree = PrefixTree([each.sequences[0].ids for each in random_tree(seed, longest=300)])
+    tensors = [torch.randn(1, len(tree.ids), heads, 64).bfloat16() for heads in (4, 2, 2)]
+
+    def attend(device, dtype):
+        inputs = [tensor.to(device, dtype).transpose(1, 2).requires_grad_() for tensor in tensors]
+        options = {"window": window, "sink": False, "scale": 0.125, "dropout_p": 0.0}
+        output = attention.Runs(tree.lengths, tree.paths)(None, *inputs, **options)
+        return [each.float().cpu() for each in (output, *torch.autograd.grad(output.square().sum(), inputs))]
+
+    for ours, exact in zip(attend("cuda", torch.bfloat16), attend("cpu", torch.float32), strict=True):
+        assert (ours - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"), [("llama", "recipes.tuning.dropout=0.1"), ("mixtral", "recipes.training.router_aux_loss=true")]
+)
+def test_nothing_is_shared_where_each_occurrence_counts(tiny_job, tmp_path, name, setting):
+    folder = save_architecture(name, tmp_path)
+    model, passes = our_model(load([*tiny_job, setting, f"recipes.model.name_or_path={folder}"]))
+    fed = fed_tokens(model)
+    passes.loss(Numbered([example(range(3, 44))] * 2), range(2), train=True)
+    assert fed == [80]
+
+
+def test_a_prefix_too_short_to_pay_is_not_shared():
+    def fed(common):
+        examples = [example([*range(common), *[own] * 21]) for own in (100, 101)]
+        return len(MicroBatch(examples, "cpu", share=True).ids) - 2 * 20
+
+    assert (fed(SHORTEST_PREFIX - 1), fed(SHORTEST_PREFIX)) == (2 * (SHORTEST_PREFIX - 1), SHORTEST_PREFIX)
+
+
+def sizes_of(examples, rounds):
+    def size(batch):
+        return tree_size([tokens.ids[:-1] for index in batch for tokens in examples[index].sequences])
+
+    return [[size(batch) for batch in batches] for batches in rounds]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_dealing_keeps_the_budget_and_is_no_slower_than_by_length(seed):
+    generator = random.Random(seed)
+    examples = random_tree(seed, count=generator.randint(1, 40))
+    if seed % 2:
+        examples = [Example((*each.sequences, *generator.choice(examples).sequences), "") for each in examples]
+    ranks, budget = generator.randint(1, 5), generator.randint(40, 900)
+    rounds, lengths = deal_sharing(examples, ranks, budget), Numbered(examples).lengths
+    batches, sizes = [batch for batches in rounds for batch in batches], sizes_of(examples, rounds)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(examples)))
+    assert all(len(batches) == ranks and any(batches) for batches in rounds)
+    for batch, size in zip(batches, np.ravel(sizes), strict=True):
+        assert len(batch) == 1 or size <= budget
+    plain = sum(max(lengths[batch].sum() for batch in batches) for batches in deal(lengths.tolist(), ranks, budget))
+    assert sum(map(max, sizes)) <= plain
+
+
+@pytest.mark.parametrize(("ranks", "budget", "rounds"), [(4, 4096, 1), (2, 300, 2), (1, 600, 2)])
+def test_a_group_stays_in_one_micro_batch(ranks, budget, rounds):
+    examples = [example([group] * 100 + [own] * 21) for own in range(10, 18) for group in range(4)]
+    sizes = sizes_of(examples, deal_sharing(examples, ranks, budget))
+    assert (len(sizes), np.sum(sizes)) == (rounds, 4 * (100 + 8 * 20))
+
+
+def test_one_family_is_spread_over_idle_ranks_and_never_grows_without_bound():
+    examples = [example([1] * 100 + [own] * 21) for own in range(10, 18)]
+    assert sizes_of(examples, deal_sharing(examples, 4, 4096)) == [[140] * 4]
+    repeats = [example([1] * 97)] * 200
+    assert max(len(batch) for (batch,) in deal_sharing(repeats, 1, 200)) * 96 <= MOST_SHARING * 200
+
+
+def test_the_profile_tells_a_pairs_prompt_from_a_common_one():
+    pairs = [example(*([1] * 50 + [own] * 25 + [side] * 25 for side in (2, 3))) for own in range(10, 110)]
+    profile = DataProfile.of(Numbered(pairs))
+    assert (profile.shared_within, profile.shared_between) == pytest.approx((75 / 200, 50 / 200))
