@@ -15,7 +15,11 @@ from launcher.backends.job import Files, Job
 from launcher.recipe.catalog import GROUPS
 from launcher.recipe.saved import saved_text
 from launcher.recipe.schema import Config
-from launcher.recipe.schema.cluster import Local
+from launcher.recipe.schema.cluster_remote import Remote
+from launcher.recipe.schema.evaluation import Asked
+from launcher.runs.folder import ABOUT_FILE
+from launcher.runs.reproduce import command_of
+from launcher.support.files import versioned_json
 from launcher.support.shipped import COLLECTION, PACKAGE, TEMPLATES
 
 START_SCRIPT = "start.py"
@@ -23,9 +27,13 @@ CODE_ARCHIVE = "code.tar.gz"
 # Folders that only the launching side reads. Without them the archive stays well within a Helm release.
 _LEFT_BEHIND = {
     *(PACKAGE / name for name in ("api", "backends", "cli", "recipes_collection", "templates")),
-    *(TEMPLATES / name for name in ("chart", "image", "job", "slurm")),
-    *(COLLECTION / group for group in GROUPS),
+    *(TEMPLATES / name for name in ("chart", "image", "job", "nova", "slurm")),
+    *(COLLECTION / group for group in (*GROUPS, "nova")),
+    PACKAGE / "recipe" / "nova",
+    TEMPLATES / "report" / "comparison.html.j2",
 }
+# A job runs without these, so a node that cannot install them goes on.
+_ONLY_FOR_THE_REPORT = ("matplotlib",)
 
 
 def _shipped_files(folder: Path) -> Iterator[Path]:
@@ -69,19 +77,24 @@ def job_files(
     job: Job, job_side: Config, *, packages: tuple[str, ...] = (), compression: int = 1, **settings: Any
 ) -> Files:
     """A folder in which `python3 start.py` runs the job on one node. `settings` are start.py's."""
-    assert not isinstance(job.config.cluster, Local)
+    assert isinstance(job.config.cluster, Remote)
+    ours = job_requirements()
+    optional = [line for line in ours if line.startswith(_ONLY_FOR_THE_REPORT)]
     requirements = [
-        *job_requirements(),
+        *(line for line in ours if line not in optional),
+        *Asked(job.config.recipes).packages(),
         *job.config.recipes.technique.packages(),
         *packages,
         *job.config.cluster.pip_packages,
     ]
-    start = {"requirements": requirements, "oldest_torch": oldest_torch(), **settings}
+    optional += job.config.recipes.exp_manager.tracker_packages()
+    start = {"requirements": requirements, "optional": optional, "oldest_torch": oldest_torch(), **settings}
     return {
         START_SCRIPT: (TEMPLATES / "job" / START_SCRIPT).read_text(),
         "node_packages.py": (TEMPLATES / "job" / "node_packages.py").read_text(),
         "start.json": json.dumps(start, indent=2, ensure_ascii=False) + "\n",
         "recipe.yaml": saved_text(job_side),
+        ABOUT_FILE: versioned_json({"plan": job.plan.to_json(), "command": command_of(job.config)}),
         CODE_ARCHIVE: code_archive(compression),
     }
 

@@ -13,7 +13,11 @@ from launcher.support.errors import Failure
 from launcher.support.files import atomic_folder
 
 # Checkpoints stay where the job can continue from them.
-FETCHED = ("metrics.jsonl", "state.json", "failure.json", "eval.json", "report.html", "model", "merged", "completions")
+FETCHED = (
+    *("metrics.jsonl", "state.json", "failure.json", "eval.json", "report.html"),
+    *("starts.json", "data_summary.json", "sample.json"),
+    *("model", "merged", "completions", "predictions", "tensorboard"),
+)
 
 
 @contextmanager

@@ -23,6 +23,8 @@ VERBS = {
     "cancel": "ask a run to save and stop",
     "resume": "continue an unfinished run",
     "fetch": "bring a remote run's metrics and model into its run folder",
+    "report": "write a run's report.html, or compare several runs",
+    "diagnose": "why a run failed, or what went wrong in any log",
     "generate": "try a run's tuned model",
     "export": "write a run's merged weights",
 }

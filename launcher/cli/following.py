@@ -4,13 +4,14 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 
 from launcher.api import Run
 from launcher.backends.protocol import State
 from launcher.cli.plan_view import print_plan_summary
 from launcher.runs.step_line import StepLine
-from launcher.support.errors import Failure
+from launcher.support.errors import Failure, Refusal
 from launcher.support.files import read_json
 
 
@@ -54,12 +55,43 @@ def _signals_cancel(run: Run) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+@contextmanager
+def diagnosing_submission() -> Iterator[None]:
+    """A service that turns a job down gives its reason, and seldom the fix."""
+    try:
+        yield
+    except Failure as failure:
+        from launcher.runs.diagnosis.findings import beyond, diagnose_text
+
+        if advice := beyond(str(failure), diagnose_text(str(failure))):
+            raise Failure(f"{failure}{advice}") from failure
+        raise
+
+
+def _report_if_killed(run: Run) -> None:
+    """A job on this machine that was killed outright has written no report."""
+    from launcher.api.reporting import report
+
+    record, path = run.folder.record(), run.folder.outputs().report_file
+    written = path.stat().st_mtime if path.exists() else 0
+    if record and record.backend == "local" and written < datetime.fromisoformat(record.submitted_at).timestamp():
+        report([run])
+
+
 def _require_finished(run: Run) -> None:
-    status = run.status()
+    status, advice = run.status(), ""
+    if status.state is State.FINISHED:
+        return
+    from launcher.api.reporting import diagnose
+    from launcher.runs.diagnosis.findings import beyond
+
+    with suppress(Failure, Refusal):  # The job's own failure is the one to tell of.
+        advice = beyond(status.reason, diagnose(run, status))
+        _report_if_killed(run)
     if status.state is State.STOPPED:
-        raise Failure(f"{run.name} stopped before its end. The same command continues it.")
-    if status.state is not State.FINISHED:
-        raise Failure(f"{run.name} failed: {status.reason}")
+        again = "continues it" if run.continues else "starts it anew"
+        raise Failure(f"{run.name} stopped before its end. The same command {again}.{advice}")
+    raise Failure(f"{run.name} failed: {status.reason}{advice}")
 
 
 def _describe_launch(run: Run) -> None:
@@ -94,6 +126,7 @@ def see_through(run: Run, *, waits: bool = True) -> None:
             print("Following its log. Ctrl-C leaves the job running.", flush=True)
             show_lines(run.logs(follow=True))
             _require_finished(run)
-            print(f"Finished. Bring the model here with: {command_for('fetch', run)}")
+            made = "results" if (read_json(run.folder.plan_file) or {}).get("technique") == "evaluate" else "model"
+            print(f"Finished. Bring the {made} here with: {command_for('fetch', run)}")
         else:
             print(f"Follow it with: {command_for('logs -f', run)}")

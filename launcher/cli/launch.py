@@ -1,13 +1,14 @@
 """`hyperlaunch [OVERRIDES]`: compose, check, plan, render and submit."""
 
 import argparse
+import shlex
 
 from launcher import __version__
 from launcher.api import launch, load
 from launcher.backends.protocol import State
 from launcher.cli import VERBS
 from launcher.cli.arguments import add_config_dir, add_overrides
-from launcher.cli.following import see_through
+from launcher.cli.following import diagnosing_submission, see_through
 from launcher.cli.show import print_config
 from launcher.recipe.overrides import expand_sweep
 from launcher.recipe.schema import Config
@@ -33,16 +34,20 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _sweep(runs: list[list[str]], configs: list[Config]) -> None:
-    failures = []
+    failures, folders = [], []
     for overrides, config in zip(runs, configs, strict=True):
         swept = [override for override in overrides if not all(override in other for other in runs)]
-        launched = launch(config, swept=swept)
+        with diagnosing_submission():
+            launched = launch(config, swept=swept)
+        folders.append(str(launched.folder.path))
         try:
             see_through(launched, waits=len(runs) == 1)
         except Failure as failure:
             failures.append(str(failure))
             if launched.status().state is State.STOPPED:
                 break
+    if len(folders) > 1 and not launched.dry:
+        print(f"Compare them with: hyperlaunch report {shlex.join(folders)}")
     if failures:
         raise Failure("\n".join(failures))
 

@@ -26,3 +26,11 @@ def submitted_run(options: argparse.Namespace) -> Run:
     if run.folder.record() is None:
         raise Refusal(f"{run.name} has not been submitted. To submit it: {command_for('resume', run)}")
     return run
+
+
+def split_results_dir(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """For a verb that takes several names: those, and the overrides."""
+    overrides = [text for text in arguments if text.startswith("base_results_dir=")]
+    if len(overrides) == len(arguments):
+        raise Refusal("Name a run too. `hyperlaunch status` lists them.")
+    return [text for text in arguments if text not in overrides], overrides

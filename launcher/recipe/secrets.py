@@ -6,11 +6,14 @@ from typing import Any
 
 from launcher.recipe.keys import delete_key, get_key, set_key
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.evaluation import Asked
 from launcher.recipe.schema.technique_judge import JUDGE_KEY
 from launcher.support.errors import Refusal
 from launcher.support.logs import hide
 
 HUB_TOKEN = "HF_TOKEN"
+MLFLOW_SECRETS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")
+MLFLOW_LOGIN = ("MLFLOW_TRACKING_USERNAME", *MLFLOW_SECRETS)
 _HUB_TOKEN_KEY = "recipes.model.hf_access_token"
 _LOOKS_LIKE_HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
 _REFERENCE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(,[^}]*)?\}")
@@ -63,7 +66,7 @@ def take_secrets(tree: dict[str, Any]) -> dict[str, str]:
             typed[variable] = value
         hide(typed.get(variable) or os.environ.get(variable, ""))
         set_key(tree, key, f"${{oc.env:{variable}}}")
-    for name in (HUB_TOKEN, JUDGE_KEY):
+    for name in (HUB_TOKEN, JUDGE_KEY, *MLFLOW_SECRETS):
         hide(os.environ.get(name, ""))
     return typed
 
@@ -71,7 +74,9 @@ def take_secrets(tree: dict[str, Any]) -> dict[str, str]:
 def secret_references(config: Config) -> dict[str, str]:
     """The job's secret variables, each with the variable on this machine that supplies it."""
     technique = config.recipes.technique
-    passed_on = [HUB_TOKEN, *([JUDGE_KEY] if technique.name == "rlaif" and technique.judge.url else [])]
+    judged = (technique.name == "rlaif" and technique.judge.url) or Asked(config.recipes).needs_judge_key
+    passed_on = [HUB_TOKEN, *([JUDGE_KEY] if judged else [])]
+    passed_on += MLFLOW_LOGIN if config.recipes.exp_manager.mlflow else ()
     references = {name: name for name in passed_on if os.environ.get(name)}
     tree = config.model_dump(include={"env_vars": True, "recipes": {"model"}})
     for key, variable in _secret_slots(tree).items():

@@ -4,10 +4,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launcher.recipe.saved import read_saved
+from launcher.recipe.saved import read_saved, saved_exp_dir
 from launcher.recipe.schema import Config
 from launcher.runs.outputs import Outputs
 from launcher.support.files import read_json, write_json
+
+ABOUT_FILE = "about.json"  # Beside the recipe that a job on a cluster gets: what its report needs from the launcher.
 
 
 @dataclass(frozen=True)
@@ -64,5 +66,5 @@ class RunFolder:
 
     def outputs(self) -> Outputs:
         """The outputs as this machine sees them: in `exp_dir` where that is within reach, else in this folder."""
-        exp_dir = self.config().recipes.exp_manager.exp_dir
+        exp_dir = saved_exp_dir(self.recipe_file)
         return Outputs(Path(exp_dir) if exp_dir and Path(exp_dir).is_dir() else self.path)

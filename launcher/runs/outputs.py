@@ -67,6 +67,34 @@ class Outputs:
     def completions_dir(self) -> Path:
         return self.path / "completions"
 
+    @property
+    def starts_file(self) -> Path:
+        return self.path / "starts.json"
+
+    @property
+    def data_file(self) -> Path:
+        return self.path / "data_summary.json"
+
+    @property
+    def sample_file(self) -> Path:
+        return self.path / "sample.json"
+
+    @property
+    def eval_file(self) -> Path:
+        return self.path / "eval.json"
+
+    @property
+    def predictions_dir(self) -> Path:
+        return self.path / "predictions"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def tensorboard_dir(self) -> Path:
+        return self.path / "tensorboard"
+
     def metrics(self) -> list[dict[str, Any]]:
         if not self.metrics_file.exists():
             return []
@@ -89,7 +117,8 @@ class Outputs:
         aside = unused_name(self.path / "outputs")
         aside.mkdir()
         # The state goes last: until then, an interrupted move is taken up again.
-        files = self.metrics_file, self.failure_file, self.state_file
-        for path in (self.checkpoints_dir, self.model_dir, self.merged_dir, self.completions_dir, *files):
+        folders = self.checkpoints_dir, self.model_dir, self.merged_dir, self.completions_dir, self.predictions_dir
+        records = self.tensorboard_dir, self.starts_file, self.sample_file, self.eval_file, self.report_file
+        for path in (*folders, *records, self.metrics_file, self.failure_file, self.state_file):
             if path.exists():
                 path.rename(aside / path.name)

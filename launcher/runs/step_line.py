@@ -1,12 +1,21 @@
 """The log line for one step. Jobs write it; a terminal that follows any backend's log turns it into a bar."""
 
 import re
+import statistics
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 _LINE = re.compile(r"\bstep (\d+)/(\d+) \| (loss .*)")
 _ALSO_SHOWN = ("reward", "accuracy", "val_loss", "val_reward", "val_accuracy")
+_TIME_LEFT = re.compile(r"(?:(\d+) days?, )?(\d+):(\d\d):(\d\d) left")
+STEPS_TO_AVERAGE = 50
+
+
+def seconds_left(rows: list[dict[str, Any]], total_steps: int) -> float:
+    """At the pace of the latest steps. Step 1 also holds the work done ahead, so it counts only when alone."""
+    recent = [row for row in rows[-STEPS_TO_AVERAGE:] if row["step"] > 1] or rows
+    return float(statistics.fmean(row["seconds"] for row in recent) * (total_steps - rows[-1]["step"]))
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,17 @@ class StepLine:
     def parse(cls, line: str) -> "StepLine | None":
         match = _LINE.search(line)
         return cls(int(match[1]), int(match[2]), match[3].rstrip()) if match else None
+
+    @property
+    def loss(self) -> float | None:
+        return float(found[1]) if (found := re.match(r"loss (-?\d+\.\d+)", self.figures)) else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        if found := _TIME_LEFT.search(self.figures):
+            days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+            return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds).total_seconds()
+        return None
 
     def __str__(self) -> str:
         return f"step {self.step}/{self.total_steps} | {self.figures}"

@@ -1,37 +1,65 @@
-"""metrics.jsonl and the log's step lines."""
+"""metrics.jsonl, the log's step lines and the trackers."""
 
 import json
 import logging
 import math
-import statistics
 from collections import deque
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.step_line import StepLine
+from launcher.recipe.schema import Config
+from launcher.runs.outputs import Outputs
+from launcher.runs.step_line import STEPS_TO_AVERAGE, StepLine, seconds_left
 from launcher.support.files import write_atomically
+from launcher.training.tracking.job_record import record_training
+from launcher.training.tracking.trackers import Trackers
 
 logger = logging.getLogger(__name__)
-_STEPS_TO_AVERAGE = 50
 
 
-class Metrics:
-    """Kept by rank 0. Checkpoints carry the rows, so after a restart no step is missing or there twice."""
+def _for_json(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value if math.isfinite(value) else None for name, value in row.items()}  # JSON has no NaN.
 
-    def __init__(self, path: Path, earlier: str, total_steps: int) -> None:
-        self._path, self._total_steps, self._lines = path, total_steps, [earlier]
-        self._recent_seconds: deque[float] = deque(maxlen=_STEPS_TO_AVERAGE)
-        write_atomically(path, earlier)
+
+class Rows:
+    """The text of metrics.jsonl."""
+
+    def __init__(self, earlier: str) -> None:
+        self._lines = [earlier]
 
     @property
     def text(self) -> str:
         return "".join(self._lines)
 
+    def replace(self, text: str) -> None:
+        self._lines = [text]
+
     def add(self, row: dict[str, Any]) -> None:
-        row = {name: value if math.isfinite(value) else None for name, value in row.items()}  # JSON has no NaN.
-        self._lines.append(json.dumps(row) + "\n")
+        self._lines.append(json.dumps(_for_json(row)) + "\n")
+
+
+class Metrics(Rows):
+    """Kept by rank 0. Checkpoints carry the rows, so after a restart no step is missing or there twice."""
+
+    def __init__(self, path: Path, earlier: str, total_steps: int, config: Config | None = None) -> None:
+        """With a config, this counts as a start of the run, and feeds its trackers."""
+        super().__init__(earlier)
+        self._path, self._total_steps = path, total_steps
+        self._recent: deque[dict[str, Any]] = deque(maxlen=STEPS_TO_AVERAGE)
+        if config:
+            record_training(Outputs(path.parent), earlier.count("\n"))
+        write_atomically(path, earlier)
+        self._trackers = Trackers(config, Outputs(path.parent)) if config else None
+
+    def replace(self, text: str) -> None:
+        super().replace(text)
+        write_atomically(self._path, text)
+
+    def add(self, row: dict[str, Any]) -> None:
+        super().add(row)
         with self._path.open("a") as file:
             file.write(self._lines[-1])
-        self._recent_seconds.append(row["seconds"])
-        seconds_left = statistics.fmean(self._recent_seconds) * (self._total_steps - row["step"])
-        logger.info("%s", StepLine.of(row, self._total_steps, seconds_left))
+        self._recent.append(row := _for_json(row))
+        logger.info("%s", StepLine.of(row, self._total_steps, seconds_left([*self._recent], self._total_steps)))
+        if self._trackers:
+            self._trackers.add(row)

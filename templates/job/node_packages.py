@@ -8,6 +8,7 @@ import site
 import subprocess
 import sys
 import venv
+from collections.abc import Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -52,8 +53,8 @@ def _overlay(folder: Path) -> tuple[str, Path]:
     return str(folder / "bin" / "python"), packages
 
 
-def provide(requirements: list[str], oldest_torch: tuple[int, ...], folder: Path) -> str:
-    """A Python that meets the requirements: this one, or an overlay on it in `folder`."""
+def provide(requirements: list[str], oldest_torch: tuple[int, ...], folder: Path, optional: Sequence[str] = ()) -> str:
+    """A Python that meets the requirements, and the optional ones if it can: this one, or an overlay in `folder`."""
     torch = _installed_version("torch")
     if torch:
         if tuple(map(int, re.findall(r"\d+", torch)[:2])) < oldest_torch:
@@ -61,19 +62,22 @@ def provide(requirements: list[str], oldest_torch: tuple[int, ...], folder: Path
             raise Unfit(f"{sys.executable} has torch {torch}; the job needs {oldest} or later. Use a newer image.")
         requirements = [line for line in requirements if not re.match(r"torch(?![\w.-])", line)]
     lacking = [line for line in requirements if not _is_met(line)]
-    if not lacking:
+    extras = [line for line in optional if not _is_met(line)]
+    if not (lacking or extras):
         return sys.executable
-    sys.stderr.write(f"Installing what this node lacks: {' '.join(lacking)}\n")
+    sys.stderr.write(f"Installing what this node lacks: {' '.join(lacking + extras)}\n")
     python, packages = _overlay(folder)
     constraints = folder / "constraints.txt"
     constraints.write_text(f"torch=={torch}\n" if torch else "")
     install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--constraint", constraints]
     # All the requirements, so that one that is met stays met.
-    if subprocess.run([*install, *requirements]).returncode:
+    if lacking and subprocess.run([*install, *requirements]).returncode:
         raise Unfit(
             f"Could not install {' '.join(lacking)} beside torch {torch}; pip's reason is in the log. "
             "Give the nodes a package index to reach, or use an image that has these."
         )
+    if extras and subprocess.run([*install, "--retries=1", *requirements, *extras], capture_output=True).returncode:
+        sys.stderr.write(f"warning: could not install {' '.join(extras)}. The job runs without charts or trackers.\n")
     # The image's own commands, such as hyperpodrun, start the image's Python.
     put_first("PYTHONPATH", packages)
     put_first("PATH", folder / "bin")

@@ -18,7 +18,16 @@ import boto3
 
 ML = Path("/opt/ml")
 PORT = 29500
-LIVE_FILES = ("metrics.jsonl", "state.json", "eval.json", "report.html")
+LIVE_FILES = (
+    "metrics.jsonl",
+    "state.json",
+    "eval.json",
+    "report.html",
+    "starts.json",
+    "data_summary.json",
+    "sample.json",
+)
+LAST_FOLDERS = ("predictions", "tensorboard")
 UPLOAD_EVERY_SECONDS = 30
 NAME_WAIT_SECONDS = 300
 
@@ -91,6 +100,8 @@ def as_host(settings: dict[str, Any], outputs: Path) -> Iterator[None]:
     if is_first:
         uploader.join()
         upload_news()
+        last = (path for name in LAST_FOLDERS for path in sorted((outputs / name).rglob("*")) if path.is_file())
+        _upload(s3, outputs, settings["live"], tuple(str(path.relative_to(outputs)) for path in last))
         _hand_over_model(outputs)
     # The host with the real error speaks, not those that lost it as a peer.
     failure = outputs / "failure.json"

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,9 @@ def prepare(settings: dict[str, Any], scratch: Path) -> list[str]:
     with tarfile.open(HERE / "code.tar.gz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(scratch / "code")
-    python = node_packages.provide(settings["requirements"], tuple(settings["oldest_torch"]), scratch / "packages")
+    python = node_packages.provide(
+        settings["requirements"], tuple(settings["oldest_torch"]), scratch / "packages", settings.get("optional", ())
+    )
     node_packages.put_first("PYTHONPATH", scratch / "code")
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     # -P keeps a `launcher` folder in the working directory from standing in for ours.
@@ -41,13 +44,17 @@ def prepare(settings: dict[str, Any], scratch: Path) -> list[str]:
 
 def run(command: list[str]) -> int:
     """Run the command, passing on the signals that ask it to save and stop."""
-    child = subprocess.Popen(command)
+    began, child = time.time(), subprocess.Popen(command)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: child.send_signal(number))
     status = child.wait()
     if -status in STOP_SIGNALS:  # It had not yet begun to handle them.
         return EXIT_STOPPED
-    return status if status >= 0 else 128 - status
+    if status < 0:  # It was killed, as for lack of memory, and so wrote no report.
+        status = 128 - status
+        arguments = [str(HERE / "recipe.yaml"), str(status), str(began)]
+        subprocess.run([command[0], "-P", "-m", "launcher.training.tracking.job_record", *arguments])
+    return status
 
 
 def recorded_failure(outputs: Path) -> dict[str, Any]:

@@ -1,0 +1,67 @@
+"""`hyperlaunch diagnose LOG_OR_RUN`."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.api import reporting
+from launcher.api.run import Run
+from launcher.cli.arguments import print_json, verb_parser
+from launcher.cli.submitted import split_results_dir
+from launcher.recipe.schema.base import exists
+from launcher.runs.diagnosis.findings import Finding, as_text, diagnose
+from launcher.runs.diagnosis.streams import Source
+from launcher.runs.folder import RunFolder
+from launcher.support.errors import Refusal
+
+_LOG_NAMES = ("*.log", "*.log.*", "*.out", "*.err", "*log*.txt", "stdout*", "stderr*")
+
+
+def _sources(name: str) -> Iterator[Source]:
+    path = Path(name).expanduser()
+    if name == "-":
+        yield Source.of_stream("standard input", io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False)))
+    elif not exists(name):
+        raise Refusal(f"{name} does not exist. Give one run, or any number of logs.")
+    elif not path.is_dir():
+        yield Source.of_file(path)
+    else:
+        found = (Path(folder, file) for folder, _, files in os.walk(path) for file in files)
+        logs = sorted(file for file in found if file.is_file() and any(map(file.match, _LOG_NAMES)))
+        if not logs:
+            raise Refusal(f"{name} is no run folder, and holds no file named {', '.join(_LOG_NAMES)}. Name the log.")
+        yield from map(Source.of_file, logs)
+
+
+def _findings(names: list[str], overrides: list[str], config_dir: str | None) -> list[Finding]:
+    first = names[0]
+    if (
+        len(names) > 1
+        or first == "-"
+        or (exists(first) and not RunFolder(Path(first).expanduser()).recipe_file.exists())
+    ):
+        return diagnose([source for name in names for source in _sources(name)])
+    try:
+        found = Run.find(first, overrides, config_dir)
+    except Refusal as refusal:
+        raise Refusal(f"There is no log file {first}.", *refusal.problems) from None
+    return reporting.diagnose(found)
+
+
+def run(arguments: list[str]) -> int:
+    parser = verb_parser("diagnose", json_flag=True)
+    parser.add_argument(
+        "names",
+        nargs="+",
+        metavar="LOG_OR_RUN",
+        help="a run's folder or name; or logs, folders of logs, or - for a pipe",
+    )
+    options = parser.parse_intermixed_args(arguments)
+    findings = _findings(*split_results_dir(options.names), options.config_dir)
+    if options.json:
+        print_json({"findings": [finding.to_json() for finding in findings]})
+    else:
+        print(as_text(findings) or "No failure found.")
+    return 0

@@ -1,0 +1,31 @@
+"""`hyperlaunch report RUN [RUN ...]`."""
+
+from pathlib import Path
+
+from launcher.api.reporting import report
+from launcher.api.run import Run
+from launcher.cli.arguments import verb_parser
+from launcher.cli.submitted import split_results_dir
+from launcher.support.errors import Refusal
+
+
+def _runs_named(name: str, overrides: list[str], config_dir: str | None) -> list[Run]:
+    try:
+        return [Run.find(name, overrides, config_dir)]
+    except Refusal:
+        if runs := Run.all_under(Path(name).expanduser().absolute()):
+            return runs
+        raise
+
+
+def run(arguments: list[str]) -> int:
+    parser = verb_parser("report")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder or name, or a folder of runs")
+    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="where to write the page")
+    options = parser.parse_intermixed_args(arguments)
+    names, overrides = split_results_dir(options.runs)
+    # A shell's `results/*` also names an earlier comparison.
+    names = [name for name in names if not Path(name).is_file()] or names
+    runs = {found.folder.path: found for name in names for found in _runs_named(name, overrides, options.config_dir)}
+    print(report([*runs.values()], options.output and options.output.expanduser().absolute()))
+    return 0

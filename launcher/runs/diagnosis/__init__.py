@@ -1,0 +1,1 @@
+"""Why a job failed, from its log or any other trainer's."""

@@ -1,0 +1,52 @@
+"""Diagnosing a run: its recorded failure, its backend's word, and the log of its latest submission."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+from launcher.recipe.schema import Config
+from launcher.runs.diagnosis.findings import Finding, diagnose
+from launcher.runs.diagnosis.streams import Source
+from launcher.runs.folder import RunFolder
+from launcher.runs.outputs import Outputs
+
+
+def log_files(folder: RunFolder) -> list[Source]:
+    """What the latest submission wrote to this machine's disks. Empty where the backend keeps the log."""
+    record = folder.record()
+    if record is None:
+        offsets = {path.name: 0 for path in sorted(folder.logs_dir.glob("*"))}
+    elif "log_offset" in record.details:
+        offsets = {"job.log": record.details["log_offset"]}
+    else:
+        offsets = record.details.get("log_offsets", {})
+    paths = {folder.logs_dir / name: offset for name, offset in offsets.items()}
+    return [Source.of_file(path, offset, f"logs/{path.name}") for path, offset in paths.items() if path.is_file()]
+
+
+def _recorded(folder: RunFolder, outputs: Outputs) -> Iterator[Source]:
+    failure, record = outputs.failure(), folder.record()
+    submitted = datetime.fromisoformat(record.submitted_at).timestamp() if record else 0
+    # A job that failed before its entry point leaves an earlier one's file in place.
+    if failure and outputs.failure_file.stat().st_mtime >= submitted:
+        text = failure.get("traceback") or f"{failure['error']}: {failure['message']}"
+        yield Source.of_lines(outputs.failure_file.name, [text])
+
+
+def diagnose_run(
+    folder: RunFolder,
+    outputs: Outputs,
+    config: Config | None,
+    state: str,
+    reason: str = "",
+    logs: Iterable[Source] = (),
+) -> list[Finding]:
+    """`state` and `reason` are the backend's. `logs` stands in for log files that this machine lacks."""
+    if state in ("finished", "not submitted"):
+        return []
+    sources = [] if state == "pending" else [*(log_files(folder) or logs)]
+    if state == "failed":
+        sources += _recorded(folder, outputs)
+    findings = diagnose([*sources, Source.of_lines("status", [reason])], config)
+    if state == "failed":
+        return findings
+    return [each for each in findings if not each.went_on and each.kind not in ("stopped_by_signal", "worker_failed")]

@@ -1,0 +1,87 @@
+"""A log of any size as blocks of whole lines, without colour codes."""
+
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from launcher.support.errors import Refusal
+
+BLOCK_BYTES = 2**22
+_OVERLAP_BYTES = 2**12  # Of a line too long for a block, so that no message is cut in two.
+# CloudWatch and syslog spell control characters in octal, and JSON logs with \u.
+_COLOURS = [re.compile(start + rb"\[[0-9;?]*[A-Za-z]") for start in (rb"\x1b", rb"#033", rb"\\u001b")]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    pieces: Iterable[bytes]
+    first_line: int = 1
+
+    @classmethod
+    def of_lines(cls, name: str, lines: Iterable[str]) -> "Source":
+        return cls(name, (f"{line}\n".encode(errors="replace") for line in lines))
+
+    @classmethod
+    def of_stream(cls, name: str, stream: io.BufferedReader) -> "Source":
+        return cls(name, _decoded(stream))
+
+    @classmethod
+    def of_file(cls, path: Path, offset: int = 0, name: str | None = None) -> "Source":
+        """From `offset` on, with the whole file's line numbers."""
+        skipped = 0
+        if offset:
+            with path.open("rb") as file:
+                while piece := file.read(min(BLOCK_BYTES, offset - file.tell())):
+                    skipped += piece.count(b"\n")
+        return cls(name or str(path), _file_pieces(path, offset), skipped + 1)
+
+    def blocks(self) -> Iterator[bytes]:
+        """Each line ends in a newline. One that only redrew the terminal's line has its carriage return before that."""
+        pending = bytearray()
+        for piece in self.pieces:
+            pending += piece
+            if len(pending) >= BLOCK_BYTES:
+                # A last carriage return may be half of a CRLF.
+                end = max(pending.rfind(b"\n"), pending.rfind(b"\r", 0, -1)) + 1
+                yield _cleaned(bytes(pending[:end] if end else pending + b"\r"))
+                del pending[: end or -_OVERLAP_BYTES]
+        if pending:
+            yield _cleaned(bytes(pending if pending.endswith(b"\n") else pending + b"\n"))
+
+
+def _cleaned(block: bytes) -> bytes:
+    for colour in _COLOURS:
+        block = colour.sub(b"", block)
+    block = block.replace(b"#015", b"\r")
+    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\r\n") if b"\r" in block else block
+
+
+def _decoded(stream: Any) -> Iterator[bytes]:
+    if stream.peek(2).startswith(b"\x1f\x8b"):
+        stream = gzip.GzipFile(fileobj=stream)
+    start = stream.peek(3)
+    pieces = iter(partial(stream.read1, BLOCK_BYTES), b"")
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell's `>` writes.
+        yield from (text.encode() for text in codecs.iterdecode(pieces, "utf-16", errors="replace"))
+    else:
+        stream.read(len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8))
+        yield from pieces
+
+
+def _file_pieces(path: Path, offset: int) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            if offset:
+                file.seek(offset)
+            yield from _decoded(file)
+    except EOFError:  # A compressed log that is cut short has said all it can.
+        return
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror or error}.") from error

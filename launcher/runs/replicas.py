@@ -1,0 +1,33 @@
+"""What the launcher and a DiLoCo run's jobs both know about its store."""
+
+import json
+from typing import Any
+
+from launcher.recipe.keys import differences
+from launcher.recipe.schema import Recipe
+from launcher.support.errors import Refusal
+from launcher.support.files import without_version
+
+OWNER_FILE = "run.json"
+DEFAULT_STORE = "exchange"  # In the outputs.
+
+
+def owner_of(recipe: Recipe) -> dict[str, Any]:
+    """What tells two runs of the same settings apart."""
+    return {"run": recipe.diloco.run, "fresh_at": recipe.run.fresh_at}
+
+
+def leftovers(store: str, why: str) -> Refusal:
+    return Refusal(f"recipes.diloco.store: {store} holds {why}. Give a prefix that is empty, or delete what is there.")
+
+
+def require_own_store(store: str, content: bytes, expected: dict[str, Any]) -> None:
+    """`content` is that of the store's run.json. Only the expected keys are compared."""
+    try:
+        owner = without_version(json.loads(content), f"{store}/{OWNER_FILE}")
+        theirs = {key: owner[key] for key in expected}
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, AttributeError):
+        raise leftovers(store, f"a {OWNER_FILE} that is not ours") from None
+    if changes := differences(theirs, expected):
+        named = ", ".join(f"{key.removeprefix('identity.')} was {old}" for key, (old, _) in changes.items())
+        raise leftovers(store, f"the leftovers of another run ({named})")

@@ -1,0 +1,60 @@
+"""starts.json: each time that a run's training began, and how that ended. Times are seconds since the epoch."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+
+from launcher.runs.outputs import Outputs
+from launcher.support.files import read_json, write_json
+
+
+@dataclass(frozen=True)
+class Start:
+    began: float  # When the job did, or the start before it in the same job ended.
+    noted: float
+    from_step: int | None = None  # None for a job that never trained.
+    last_step: int | None = None
+    world_size: int | None = None
+    ended: float | None = None
+    outcome: str = "running"
+    reason: str = ""
+
+
+def read_starts(outputs: Outputs) -> list[Start]:
+    return [Start(**entry) for entry in (read_json(outputs.starts_file) or {}).get("starts", [])]
+
+
+def _write(outputs: Outputs, starts: list[Start]) -> None:
+    write_json(outputs.starts_file, {"starts": [asdict(start) for start in starts]})
+
+
+def _last_seen(outputs: Outputs, start: Start) -> float:
+    return start.ended or max(start.noted, outputs.metrics_file.stat().st_mtime if outputs.metrics_file.exists() else 0)
+
+
+def closed(outputs: Outputs, start: Start, ended: float, outcome: str, reason: str = "") -> Start:
+    last = (outputs.metrics() or [{}])[-1]
+    reached = {"last_step": last.get("step", start.from_step), "world_size": last.get("world_size")}
+    return replace(start, ended=ended, outcome=outcome, reason=reason, **reached)
+
+
+def _settled(outputs: Outputs, starts: list[Start]) -> list[Start]:
+    """A start that is still open was killed, or lost a process. Its last row of metrics tells when."""
+    return [each if each.ended else closed(outputs, each, _last_seen(outputs, each), "interrupted") for each in starts]
+
+
+def note_training(outputs: Outputs, job_began: float, from_step: int) -> None:
+    """Call it before the metrics are cut back to the checkpoint's."""
+    starts = _settled(outputs, read_starts(outputs))
+    began = max([job_began, *(start.ended or 0 for start in starts)])
+    _write(outputs, [*starts, Start(began, time.time(), from_step)])
+
+
+def note_end(outputs: Outputs, job_began: float, outcome: str, reason: str) -> None:
+    starts, now = read_starts(outputs), time.time()
+    if starts and _last_seen(outputs, starts[-1]) >= job_began:
+        if starts[-1].ended and (starts[-1].reason or not reason):
+            return  # Another node of this job has noted it.
+        starts[-1] = closed(outputs, starts[-1], now, outcome, reason)
+    elif not (starts and starts[-1].outcome == outcome == "finished"):  # Else the job found nothing left to do.
+        starts = [*_settled(outputs, starts), Start(job_began, now, ended=now, outcome=outcome, reason=reason)]
+    _write(outputs, starts)
