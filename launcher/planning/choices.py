@@ -25,6 +25,7 @@ __all__ = ["Choices", "choose", "devices_per_node"]
 
 _GPU_BUDGETS, _CPU_BUDGETS = (1024, 2048, 4096, 8192, 16384), (1024, 512, 256)
 _AS_FAST = 1.02  # The time model cannot tell closer layouts apart, so the plainer one wins.
+_WORTH_RECOMPUTING = 1.1
 Strategy = tuple[Literal["ddp", "fsdp", "hsdp"], int]  # With its shard size.
 
 
@@ -113,6 +114,10 @@ def best_of(options: Sequence[Estimate]) -> Estimate:
     # Offload has costs that the time model does not see, so it is used only where nothing else has room.
     roomy = [option for option in roomy if not option.choices.cpu_offload] or roomy
     fastest = min(option.step_seconds for option in roomy)
+    # What recomputing costs is certain, and what the larger passes that it allows gain is only assumed.
+    plain = [option for option in roomy if not option.choices.activation_checkpointing]
+    if plain and (fastest_plain := min(option.step_seconds for option in plain)) <= fastest * _WORTH_RECOMPUTING:
+        roomy, fastest = plain, fastest_plain
     return next(option for option in roomy if option.step_seconds <= fastest * _AS_FAST)
 
 

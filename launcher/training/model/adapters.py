@@ -83,17 +83,21 @@ def add_adapters(model: Any, config: Any) -> Any:
     return get_peft_model(model, config).peft_config[ADAPTER]
 
 
+def starting_values(layer_name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+    """PEFT's default for the first matrix, but drawn from the seed and the name, so that no layout changes it."""
+    generator, bound = (
+        torch.Generator().manual_seed(zlib.crc32(f"{seed} {layer_name}".encode())),
+        1 / math.sqrt(shape[1]),
+    )
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
 def initialise_adapters(block: nn.Module, block_name: str, seed: int, device: torch.device) -> None:
-    """PEFT's default start, but drawn for each layer from the seed and its name, so that no layout changes it."""
     for name, layer in block.named_modules(prefix=block_name):
         if not isinstance(layer, LoraLayer):
             continue
         down, up = layer.lora_A[ADAPTER], layer.lora_B[ADAPTER]
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        bound = 1 / math.sqrt(down.in_features)
-        down.weight = nn.Parameter(
-            torch.empty(down.weight.shape).uniform_(-bound, bound, generator=generator).to(device)
-        )
+        down.weight = nn.Parameter(starting_values(name, down.weight.shape, seed).to(device))
         up.weight = nn.Parameter(torch.zeros(up.weight.shape, device=device))
         if layer.use_dora[ADAPTER]:
             weight = layer.get_base_layer().weight.float()

@@ -1,0 +1,1 @@
+"""The parts of against_trl.py and gpu.py."""
