@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from launcher.recipe.schema.evaluation import NONE
+
 Json = dict[str, Any]
 # Each part of the bar has its own letter as well as a colour, so that it reads without colour too.
 _PARTS = {
@@ -42,9 +44,12 @@ def _hardware(plan: Json) -> str:
 
 def _layout(plan: Json) -> str:
     groups = f" in groups of {plan['shard_size']}" if plan["strategy"] == "hsdp" else ""
+    groups += f" with {plan['replicas']} replicas" if plan["strategy"] == "diloco" else ""
+    layers = f" of {plan['checkpointed_layers']} layers" if plan.get("checkpointed_layers") else ""
+    recomputed = f", activation checkpointing{layers}" * plan["activation_checkpointing"]
     return (
         f"{plan['strategy']}{groups}, {plan['dtype']}, {plan['micro_batch_tokens']:,} tokens a pass"
-        f"{', activation checkpointing' * plan['activation_checkpointing']}{', CPU offload' * plan['cpu_offload']}"
+        f"{recomputed}{', CPU offload' * plan['cpu_offload']}"
     )
 
 
@@ -56,13 +61,18 @@ def _peak(plan: Json) -> str:
     return f"{_of(plan['peak_memory_gib'], plan['usable_memory_gib'])} a {'GPU' if plan['gpu'] else 'process'}"
 
 
+def _runs_a_model(plan: Json) -> bool:
+    return plan.get("technique", "script") != "script" and (plan["technique"], plan["model"]) != ("evaluate", NONE)
+
+
 def print_plan_summary(plan: Json) -> None:
     """The few lines that a launch shows."""
-    if plan.get("technique", "script") == "script":
+    if not _runs_a_model(plan):
         return
     print(f"Plan: {_layout(plan)}, on {_hardware(plan)}.")
     if plan["peak_memory_gib"] is not None:
-        figures = [f"{plan['trainable_parameters']:,} of {plan['parameters']:,} parameters train", _peak(plan)]
+        size, trained = f"{plan['parameters']:,} parameters", plan["trainable_parameters"]
+        figures = [f"{trained:,} of {size} train" if trained else size, _peak(plan)]
         figures += [show(plan[key]) for key, show in (("hours", _time), ("usd", _cost)) if plan[key]]
         print(f"      {'; '.join(figures)}.")
 
@@ -97,18 +107,23 @@ def _print_memory(plan: Json) -> None:
             verdict = "leaves little room" if other["tight"] else "fits too" if other["fits"] else "does not fit"
             print(f"  {other['strategy']} would take {other['peak_memory_gib']:,.1f} GiB: it {verdict}.")
     print(f"\nHost RAM     {_of(plan['host_ram_gib'], plan['usable_host_ram_gib'])} a node")
-    print(f"Checkpoints  {plan['checkpoint_disk_gib']:,.1f} GiB of disk")
+    if plan["technique"] != "evaluate":
+        print(f"Checkpoints  {plan['checkpoint_disk_gib']:,.1f} GiB of disk")
     if plan["fits"] is not False:
         print(f"Time         {_time(plan['hours'])}\nCost         {_cost(plan['usd'])}")
 
 
 def print_plan(plan: Json) -> None:
-    if plan["technique"] == "script":
-        print(f"Your own script on {_hardware(plan)}: there is nothing to plan.")
+    evaluates = plan["technique"] == "evaluate"
+    if not _runs_a_model(plan):
+        job = "Scoring given answers" if evaluates else "Your own script"
+        print(f"{job} on {_hardware(plan)}: there is nothing to plan.")
     else:
-        counts = plan["parameters"] and f": {plan['parameters']:,} parameters, {plan['trainable_parameters']:,} train"
-        print(f"Model        {plan['model']}{counts or ''}")
-        print(f"Job          {plan['technique']} with {plan['tuning']} on {_hardware(plan)}")
+        counts = f": {plan['parameters']:,} parameters" if plan["parameters"] else ""
+        counts += f", {plan['trainable_parameters']:,} train" if plan["trainable_parameters"] else ""
+        tuning = " in 4 bits" * (plan["tuning"] == "qlora") if evaluates else f" with {plan['tuning']}"
+        print(f"Model        {plan['model']}{counts}")
+        print(f"Job          {plan['technique']}{tuning} on {_hardware(plan)}")
         print(f"Layout       {_layout(plan)}")
     if plan["memory_gib"]:
         _print_memory(plan)

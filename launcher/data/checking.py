@@ -2,13 +2,17 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from launcher.data.answers import given_answers
+from launcher.data.evaluation import evaluation_sources, warnings_on
 from launcher.data.examples import DataProfile
 from launcher.data.prepare import report_on
 from launcher.data.report import DataReport
-from launcher.data.sources import Listing, OutOfReach
+from launcher.data.sources import Listing, OutOfReach, split_key
 from launcher.data.splits import Split, SplitSource
 from launcher.data.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
@@ -25,7 +29,7 @@ def _check_records(source: SplitSource) -> None:
     deque(reader, maxlen=0)
     reader.findings.require_no_problems()
     if not reader.findings.records:
-        raise Refusal(f"recipes.data.{source.name}: {reader.files[0].name} has no records.")
+        raise Refusal(f"{split_key(source.name)}: {reader.files[0].name} has no records.")
     for note in reader.findings.described_notes(reader.files):
         logger.warning("%s", note)
 
@@ -42,20 +46,19 @@ def _profile(report: DataReport, max_length: int) -> DataProfile:
     if share == 1:
         return seen
     examples, tokens, trained = (round(count / share) for count in (seen.examples, seen.tokens, seen.trained_tokens))
-    return DataProfile(examples, tokens, trained, max_length * len(report.train.examples[0].sequences))
+    longest = max_length * len(report.train.examples[0].sequences)
+    return replace(seen, examples=examples, tokens=tokens, trained_tokens=trained, longest=longest)
 
 
-def check(config: Config, listings: list[Listing], *, starts_here: bool) -> DataProfile | None:
-    names = ("train", "val")
-    sources = [SplitSource.of(config, name, part) for name, part in zip(names, listings, strict=True) if part.files]
+def _checked(
+    sources: list[SplitSource], report: Callable[[list[Split]], DataReport], *, starts_here: bool
+) -> DataProfile | None:
+    config = sources[0].config
     try:
         tokenizer = TokenizerFiles.of(config)
         with TemporaryDirectory() as scratch:
-            splits = [_whole_or_sample(source, tokenizer, Path(scratch) / source.name) for source in sources]
-            report = report_on(splits, config)
-            if not starts_here:
-                report.log()
-            return _profile(report, config.recipes.data.max_length)
+            splits = [_whole_or_sample(source, tokenizer, Path(scratch, str(n))) for n, source in enumerate(sources)]
+            return _profile(report(splits), config.recipes.data.max_length)
     except OutOfReach as why:
         if starts_here:
             raise
@@ -63,3 +66,28 @@ def check(config: Config, listings: list[Listing], *, starts_here: bool) -> Data
             _check_records(source)
         logger.warning("Records were checked, but not their lengths or masks; the job does that first. %s", why)
         return None
+
+
+def check(config: Config, listings: list[Listing], *, starts_here: bool) -> DataProfile | None:
+    def report(splits: list[Split]) -> DataReport:
+        found = report_on(splits, config)
+        if not starts_here:
+            found.log()
+        return found
+
+    names = ("train", "val")
+    sources = [SplitSource.of(config, name, part) for name, part in zip(names, listings, strict=True) if part.files]
+    return _checked(sources, report, starts_here=starts_here)
+
+
+def check_evaluation(config: Config, listing: Listing, *, starts_here: bool) -> DataProfile | None:
+    """The profile is of the prompts, or of the whole examples where only perplexity is asked for."""
+
+    def report(splits: list[Split]) -> DataReport:
+        for line in () if starts_here else warnings_on(splits):
+            logger.warning("Evaluation: %s", line)
+        return DataReport(splits[0])
+
+    if config.recipes.evaluation.answers:
+        return DataProfile(len(given_answers(config)[0]), tokens=0, trained_tokens=0, longest=0)
+    return _checked(evaluation_sources(config, listing), report, starts_here=starts_here)

@@ -27,6 +27,12 @@ def split_sources(config: Config) -> list[SplitSource]:
     """The training data, and the validation data if it has files of its own."""
     if config.recipes.technique.name == "script":
         raise Refusal("technique=script reads no data; its script does.")
+    if config.recipes.technique.name == "evaluate":
+        from launcher.data.evaluation import evaluation_sources
+
+        if not (sources := evaluation_sources(config)):
+            raise Refusal("This evaluation tokenises no data of yours: it has only benchmarks, or given answers.")
+        return sources[:1]
     return [
         SplitSource.of(config, name, list_files(config, name)) for name in ("train", "val") if sources_of(config, name)
     ]
@@ -47,6 +53,7 @@ def _held_out(split: Split, config: Config) -> list[Split]:
 
 def report_on(splits: list[Split], config: Config) -> DataReport:
     wants_held_out = len(splits) == 1 and config.recipes.data.val_fraction
+    wants_held_out = wants_held_out and config.recipes.technique.name != "evaluate"
     return DataReport(*(_held_out(splits[0], config) if wants_held_out else splits))
 
 

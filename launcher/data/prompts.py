@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.data.conversations import conversation_of
 from launcher.data.examples import Example
-from launcher.data.forms import Form, prompt_form
+from launcher.data.forms import Form, detect_form, prompt_form
 from launcher.data.limits import BadRecord
 from launcher.data.rendering import SYSTEM_IN_USER, TOOLS_AS_TEXT
 from launcher.data.tables import plain_name
@@ -14,6 +14,7 @@ from launcher.data.template import ChatTemplate, TemplateError
 from launcher.data.turns import Turn, decoded, text_or_turns
 
 _ANSWERS = ("ground_truth", "answer", "reference_answer", "solution", "completion", "output", "response", "target")
+_REFERENCES = ("reference", "references", "answers", "gold", "referenceresponse")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,25 @@ def prompt_of(
     is_text = bool(form.prompt) and isinstance(given, str) and text_or_turns(given, "", source)[0]["role"] == ""
     columns = {name: value for name, value in record.items() if plain_name(name) not in ("prompt", "messages")}
     return Prompt(turns, chat.tools, columns, truth, is_text)
+
+
+def question_of(
+    record: dict[str, Any], fields: dict[str, Any], mapped: dict[str, str], system_prompt: str | None
+) -> Prompt | None:
+    """For evaluation: as `prompt_of`, but the reference may also be whatever SFT would train on."""
+    form = detect_form(fields, mapped)
+    if form and form.chosen:
+        chosen = conversation_of(fields, form, system_prompt)
+        return prompt_of(record, {"messages": chosen.turns, "tools": chosen.tools}, {}, None)
+    if (prompt := prompt_of(record, fields, mapped, system_prompt)) is None:
+        return None
+    others = map(fields.get, (*_REFERENCES, (form and form.completion) or ""))
+    truth = next((value for value in (prompt.ground_truth, *others) if value not in (None, "", [])), None)
+    if isinstance(truth, dict) and isinstance(truth.get("text"), list):  # As SQuAD lists its answers.
+        truth = truth["text"] or None
+    elif isinstance(truth, list) and isinstance(truth[-1], dict) and "content" in truth[-1]:
+        truth = truth[-1]["content"]
+    return replace(prompt, ground_truth=truth)
 
 
 def template_notes(prompt: Prompt, template: ChatTemplate, gets_tools: bool) -> list[str]:

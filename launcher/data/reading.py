@@ -12,7 +12,7 @@ from launcher.data.conversations import Conversation, conversation_of
 from launcher.data.findings import Findings, Origin
 from launcher.data.forms import KNOWN_COLUMNS, Form, detect_form, mapped_columns, why_unclear
 from launcher.data.limits import BadRecord
-from launcher.data.prompts import Prompt, prompt_of
+from launcher.data.prompts import Prompt, prompt_of, question_of
 from launcher.data.records import Record, RecordFile
 from launcher.data.sources import DataFile
 from launcher.data.turns import text_of, with_plain_names
@@ -25,13 +25,14 @@ _PIECE_CHARACTERS = 2**16
 # Tokenizers end a token before a space between two words, so a cut there changes no token.
 _LAST_WORD_GAP = re.compile(r"(?s).*\w(?= \w)")
 _MOST_SHAPES = 1024
+_ONLY_PERPLEXITY = "For raw text, set recipes.evaluation.metrics=[perplexity]"
 
 
 @dataclass(frozen=True)
 class Settings:
     """All that decides the examples, apart from the files and the tokenizer."""
 
-    technique: Literal["sft", "pretrain", "dpo", "rl", "mtrl"]
+    technique: Literal["sft", "pretrain", "dpo", "rl", "mtrl", "evaluate"]
     columns: Columns
     system_prompt: str | None
     limit: int | None
@@ -65,7 +66,7 @@ class Settings:
 
     @property
     def reads_prompts(self) -> bool:
-        return self.technique in ("rl", "mtrl")
+        return self.technique in ("rl", "mtrl", "evaluate")
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +166,8 @@ class Reader:
         technique = self.settings.technique
         if technique == "dpo":
             raise Refusal(f"{origin.describe(self.files)}: technique=dpo needs chosen and rejected, not raw text.")
+        if technique == "evaluate":
+            raise Refusal(f"{origin.describe(self.files)}: raw text has no prompts. {_ONLY_PERPLEXITY}.")
         if self.settings.reads_prompts:
             raise Refusal(
                 f"{origin.describe(self.files)}: reinforcement learning needs prompts in JSONL, CSV or Parquet."
@@ -192,10 +195,17 @@ class Reader:
 
     def _prompt(self, record: dict[str, Any], fields: dict[str, Any], origin: Origin) -> Prompt:
         settings, needing = self.settings, self.settings.rewards_needing_an_answer
-        prompt = prompt_of(record, fields, mapped_columns(settings.columns), settings.system_prompt)
+        read = question_of if settings.technique == "evaluate" else prompt_of
+        prompt = read(record, fields, mapped_columns(settings.columns), settings.system_prompt)
         if prompt is None:
             why = why_unclear(list(record), settings.columns, prompts=True)
             raise Refusal(*self.findings.problems, f"{origin.describe(self.files)}: {why}")
+        if needing and settings.technique == "evaluate" and prompt.ground_truth is None:
+            raise Refusal(
+                f"{origin.describe(self.files)}: the metric {needing[0]} needs the right answer. Name its column with "
+                f"recipes.data.columns.completion, or only generate: recipes.evaluation.metrics=[inference]. "
+                f"{_ONLY_PERPLEXITY}."
+            )
         if needing and prompt.ground_truth in (None, ""):
             raise BadRecord(
                 f"the reward {needing[0]} needs the right answer. Name its column with "

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.data.cache import built, entry, key_of
-from launcher.data.sources import DataFile, Listing, OutOfReach, data_among
+from launcher.data.sources import DataFile, Listing, OutOfReach, data_among, split_key
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.data import HUB, is_pattern
 from launcher.recipe.secrets import hub_token
@@ -127,14 +127,15 @@ def _one_split(source: str, root: str, files: list[DataFile], split: str) -> lis
     by_split: dict[str | None, list[DataFile]] = {}
     for file in files:
         by_split.setdefault(split_named_in(file.name.removeprefix(root)), []).append(file)
-    if list(by_split) == [None] and (split == "train" or split_named_in(root.rstrip("/").rpartition("/")[2])):
+    key, wanted = split_key(split), {"train": ["train"], "val": ["val", "test"]}.get(split, ["test", "val"])
+    if list(by_split) == [None] and (split != "val" or split_named_in(root.rstrip("/").rpartition("/")[2])):
         return files
-    chosen = by_split.get(split) or (by_split.get("test") if split == "val" else None)
+    chosen = next(filter(None, map(by_split.get, wanted)), None)
     if not chosen:
-        raise Refusal(f"{source} has no {split} split. Name its files, such as recipes.data.{split}={files[0].name}")
+        raise Refusal(f"{source} has no {wanted[0]} split. Name its files, such as {key}={files[0].name}")
     subsets = sorted({re.sub(r"[-_.]?\d+(-of-\d+)?(-[0-9a-f]+)?(\.[a-z]+)+$", "*", file.name) for file in chosen})
     if len(subsets) > 1:
-        raise Refusal(f"{source} has several subsets. Set recipes.data.{split} to one of: {', '.join(subsets[:20])}")
+        raise Refusal(f"{source} has several subsets. Set {key} to one of: {', '.join(subsets[:20])}")
     return chosen
 
 

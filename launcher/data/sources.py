@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from pathlib import Path, PurePosixPath
 
 from launcher.recipe.schema import Config
@@ -114,11 +115,19 @@ def local_files(source: str) -> list[Path] | None:
         return None
 
 
+def split_at(key: str) -> str:
+    """A split is train, val, or a key of another section, such as evaluation.data."""
+    return key.removeprefix("data.")
+
+
+def split_key(split: str) -> str:
+    return f"recipes.{split}" if "." in split else f"recipes.data.{split}"
+
+
 def sources_of(config: Config, split: str) -> list[str]:
-    """`split` is train or val."""
-    given = getattr(config.recipes.data, split) or []
-    if not given and split == "train":
-        raise Refusal("recipes.data.train: required. Add recipes.data.train=FILE.")
+    given = attrgetter(split_key(split))(config) or []
+    if not given and split in ("train", "evaluation.data"):
+        raise Refusal(f"{split_key(split)}: required. Add {split_key(split)}=FILE.")
     return [given] if isinstance(given, str) else given
 
 
@@ -136,7 +145,7 @@ def list_files(config: Config, split: str) -> Listing:
         try:
             part = _list_source(source, split, config)
         except Refusal as refusal:
-            raise type(refusal)(f"recipes.data.{split}: {refusal}") from refusal
+            raise type(refusal)(f"{split_key(split)}: {refusal}") from refusal
         listing.files += part.files
         listing.skipped += part.skipped
     return listing

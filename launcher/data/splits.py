@@ -11,7 +11,7 @@ from launcher.data.cache import built, content_hash, entry, key_of
 from launcher.data.findings import Findings
 from launcher.data.reading import Reader, Settings
 from launcher.data.remote import split_named_in
-from launcher.data.sources import DataFile, Listing, suffix_of
+from launcher.data.sources import DataFile, Listing, split_key, suffix_of
 from launcher.data.store import StoredExamples
 from launcher.data.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
@@ -34,7 +34,7 @@ def _code_version() -> str:
 
 @dataclass(frozen=True)
 class Split:
-    name: str  # train or val.
+    name: str  # As `split_at` gives it.
     listing: Listing
     examples: StoredExamples
     findings: Findings
@@ -53,7 +53,7 @@ class Split:
 
 
 def _require_enough(split: Split, config: Config) -> Split:
-    data, findings, key = config.recipes.data, split.findings, f"recipes.data.{split.name}"
+    data, findings, key = config.recipes.data, split.findings, split_key(split.name)
     if not findings.records:
         raise Refusal(f"{key}: {split.listing.files[0].name} has no records.")
     lost = findings.lost / max(1, findings.judged)

@@ -8,8 +8,10 @@ from launcher.planning.assessment import Assessment, Range
 from launcher.planning.choices import best_of
 from launcher.planning.estimate import CHECKPOINT_BYTES
 from launcher.planning.memory import GIB
+from launcher.planning.replicas import recovery_warnings
 from launcher.planning.speed import FAST, SLOW, peak_tflops
 from launcher.planning.weights import weights_of
+from launcher.recipe.schema.evaluation import Asked
 from launcher.recipe.schema.technique_rl import Rlaif
 
 if TYPE_CHECKING:
@@ -26,15 +28,15 @@ def _range(ends: Range | None) -> list[float] | None:
 
 
 def warnings_of(result: Assessment) -> list[str]:
-    found, chosen = [], result.chosen
-    if result.unknown and result.config.recipes.technique.name != "script":
+    found, chosen, recipe = [], result.chosen, result.config.recipes
+    if result.unknown and recipe.technique.name != "script" and not recipe.evaluation.answers:
         found.append(f"Memory is not checked: {result.unknown}.")
     if result.fits and chosen and not chosen.has_headroom:
         where = "host memory" if chosen.host_load > chosen.device_load else f"the memory of {result.memory_name}"
         found.append(f"A tight fit: the job takes {chosen.load:.0%} of {where}.")
     if result.fits and result.choices.cpu_offload and result.config.recipes.training.cpu_offload == "auto":
         found.append("The job needs CPU offload, which is slow.")
-    return found
+    return found + recovery_warnings(recipe, result.machines, result.choices.shard_size)
 
 
 def _rollout_assumptions(result: Assessment) -> Iterator[str]:
@@ -50,31 +52,64 @@ def _rollout_assumptions(result: Assessment) -> Iterator[str]:
         yield "The memory of the reward model is not counted."
 
 
+def _evaluation_assumptions(result: Assessment, data: "DataProfile | None") -> Iterator[str]:
+    assert result.task and result.chosen and result.chosen.generation
+    asked, work = Asked(result.config.recipes), result.task.workload
+    if data:
+        yield f"{work.batch:,} examples of up to {work.longest:,} tokens, prompt and answer together."
+    else:
+        yield f"The examples are not known here, so each is taken to have {work.longest:,} tokens."
+    if asked.base:
+        yield "The model and its base are loaded one after the other."
+    if work.rollouts and work.rollouts.new_tokens:
+        yield f"A process generates up to {result.chosen.generation.batch} answers at a time."
+        yield f"Answers are taken to reach {FAST.answer_share:.0%} to {SLOW.answer_share:.0%} of their limit."
+    if result.chosen.generation.gathers_blocks:
+        yield "The model is gathered block by block for every generated token, which is slow."
+    if asked.judge:
+        yield "The judge's time, memory and price are not counted."
+
+
 def _assumptions(result: Assessment, data: "DataProfile | None") -> Iterator[str]:
     if result.task is None:
         return
     recipe, node, work = result.config.recipes, result.machines.node, result.task.workload
-    if work.rollouts:
+    if not work.trains:
+        yield from _evaluation_assumptions(result, data)
+    elif work.rollouts:
         yield from _rollout_assumptions(result)
     elif data:
         yield f"Lengths are the data's: {work.mean:,.0f} tokens an example on average, and {work.longest:,} at most."
     else:
         yield f"The data is out of reach, so every example is taken to have {work.longest:,} tokens."
+    if work.shared and result.task.shape.packs:
+        budgets = (result.choices.micro_batch_tokens, None)
+        shared, plain = (work.busiest_rank(result.machines.ranks, budget)[1] for budget in budgets)
+        if (saved := 1 - shared / plain) >= 0.005:
+            yield f"Shared prefixes save {saved:.0%} of a step's tokens."
     if quantization := result.task.shape.quantization:
         yield f"FSDP cannot shard weights in {quantization.method}: every GPU holds them all."
     if result.task.shape.unused_parameters:
         yield f"{result.task.shape.unused_parameters:,} parameters serve images or audio, and are never loaded."
     if recipe.elastic_policy.is_elastic:
         yield "The job is elastic: this plan is for its fewest nodes."
+    if recipe.trainer.strategy == "diloco":
+        replicas = recipe.diloco.replicas
+        yield f"DiLoCo: memory and time are one replica's, without its exchanges; cost is for all {replicas}."
+    if work.trains and Asked(recipe):
+        yield "The evaluation at the end is not in the time and cost."
     if result.fits is False:
         return
-    if work.steps is None:
+    if work.steps is None and not work.trains:
+        yield "Time and cost need the number of examples, which only the job knows of a benchmark or remote data."
+    elif work.steps is None:
         yield "Time and cost need the data's size, or recipes.training.max_steps."
     elif not (peak := peak_tflops(result.machines, result.choices)):
         yield f"Time and cost need the hardware's speed: set hardware.{'bf16_tflops' if node.gpu_count else 'vcpus'}."
     else:
+        amount = f"{work.steps:,} {'steps' if work.trains else 'model(s)'}"
         yield (
-            f"Time is for {work.steps:,} steps at {SLOW.compute:.0%} to {FAST.compute:.0%} of {peak:g} TFLOP/s a "
+            f"Time is for {amount} at {SLOW.compute:.0%} to {FAST.compute:.0%} of {peak:g} TFLOP/s a "
             "process, with transfers and the model's download, and without the queue or validation."
         )
     if node.usd_per_hour is None:
@@ -102,7 +137,7 @@ def _headline(result: Assessment) -> dict[str, Any]:
         "instance_type": machines.node.name,
         "nodes": machines.nodes,
         "devices": machines.devices,
-        "strategy": result.choices.strategy,
+        "strategy": "diloco" if result.config.recipes.trainer.strategy == "diloco" else result.choices.strategy,
         "cpu_offload": result.choices.cpu_offload,
         "peak_memory_gib": _gib(result.chosen.peak_gib) if result.chosen else None,
         "usable_memory_gib": _gib(machines.usable_gib),
@@ -119,6 +154,8 @@ def alternative_json(alternative: "Alternative") -> dict[str, Any]:
 def assessment_json(result: Assessment, data: "DataProfile | None") -> dict[str, Any]:
     recipe, task, chosen = result.config.recipes, result.task, result.chosen
     trained = weights_of(task.shape, task.method, result.choices.compute_bytes).total.trained if task else None
+    trains = task and task.workload.trains
+    trained = trained if trains or trained is None else 0
     memory = chosen and {name: _gib(size / GIB) for name, size in chosen.tensors._asdict().items()}
     # A new checkpoint is complete before the oldest is deleted.
     disk = trained and trained * CHECKPOINT_BYTES * (recipe.exp_manager.keep_checkpoints + 1) / GIB
@@ -131,12 +168,13 @@ def assessment_json(result: Assessment, data: "DataProfile | None") -> dict[str,
         "trainable_parameters": trained,
         "gpu": (result.machines.node.gpu or "GPU") if result.machines.on_gpu else None,
         **_headline(result),
-        **asdict(result.choices),
+        **{name: value for name, value in asdict(result.choices).items() if name != "strategy"},
+        "replicas": result.replicas,
         "memory_gib": memory and chosen and {**memory, "overhead": _gib(chosen.overhead_gib)},
         "host_ram_gib": _gib(chosen.host_gib) if chosen else None,
         "usable_host_ram_gib": _gib(result.machines.usable_host_gib),
         "checkpoint_disk_gib": _gib(disk),
-        "steps": task and task.workload.steps,
+        "steps": task.workload.steps if task and trains else None,
         "layouts": list(_layouts(result)),
         "problems": result.problems,
         "warnings": warnings_of(result),

@@ -12,10 +12,14 @@ from launcher.recipe.catalog import CHOICE_KEYS
 from launcher.recipe.keys import decides_result, differences, types_at
 from launcher.recipe.schema import Recipe
 from launcher.recipe.schema.base import KEEPS_RESULT, Section
+from launcher.recipe.schema.evaluation import NONE, Asked
 from launcher.support.errors import Refusal
 
 FINGERPRINT = "data fingerprint"
 _FILE_KEYS = ("recipes.model.chat_template", "recipes.technique.entry_script")
+_MODEL_KEYS = ("recipes.model.name_or_path", "recipes.model.adapter")
+_EVALUATION = "recipes.evaluation."
+_PIECES, _PIECE_BYTES = 64, 2**14
 
 
 def _deciding(section: Section, prefix: str) -> dict[str, Any]:
@@ -36,9 +40,25 @@ def _by_content(path: str) -> str:
     return f"sha256:{hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]}"
 
 
+def _folder_by_content(folder: Path) -> str:
+    """Weights are too large to read at each launch, and tuning changes them throughout, so pieces of them do."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        if path.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
+            size = path.stat().st_size
+            digest.update(f"{name} {size}".encode(errors="replace"))
+            with path.open("rb") as file:
+                for start in range(0, size, max(_PIECE_BYTES, size // _PIECES)):
+                    digest.update(os.pread(file.fileno(), _PIECE_BYTES, start))
+    return f"sha256:{digest.hexdigest()[:16]}"
+
+
 def identity(recipe: Recipe, data_fingerprint: str | None) -> dict[str, Any]:
     """The settings that decide the trained model. A file within reach counts by its content, not its path."""
     settings = _deciding(recipe, "recipes.")
+    if recipe.trainer.strategy == "diloco":  # The one strategy that changes the result.
+        settings["recipes.trainer.strategy"] = "diloco"
     if recipe.training.max_steps is not None:
         settings.pop("recipes.training.epochs", None)
     if "recipes.tuning.target_modules" in settings:
@@ -46,20 +66,36 @@ def identity(recipe: Recipe, data_fingerprint: str | None) -> dict[str, Any]:
     for key in _FILE_KEYS:
         if key in settings:
             settings[key] = _by_content(settings[key])
-    for key, (path, suffix) in recipe.technique.named_files().items():
+    files = recipe.technique.named_files()
+    if recipe.technique.name == "evaluate":
+        settings = {key: value for key, value in settings.items() if not key.startswith("recipes.training.")}
+        models = {key: path for key in _MODEL_KEYS if isinstance(path := settings.get(key), str)}
+        files |= Asked(recipe).named_files() | {key: (path, "") for key, path in models.items()}
+        files = {key: file for key, file in files.items() if key in settings or key.rpartition(".")[0] in settings}
+    else:  # Evaluation leaves the model as it is, so its settings can be mended without training again.
+        settings = {key: value for key, value in settings.items() if not key.startswith(_EVALUATION)}
+    for key, (path, suffix) in files.items():
         in_list, _, index = key.rpartition(".")
-        if index.isdigit():
+        if recipe.technique.name == "evaluate" and os.path.isdir(path):  # noqa: PTH112
+            settings[key] = _folder_by_content(Path(path))
+        elif index.isdigit():
             settings[in_list][int(index)] = _by_content(path) + suffix
         else:
             settings[key] = _by_content(path) + suffix
     if data_fingerprint is None:
         return settings
-    paths = ("recipes.data.train", "recipes.data.val")
+    paths = (
+        "recipes.data.train",
+        "recipes.data.val",
+        *(_EVALUATION + key for key in ("data", "answers", "base_answers")),
+    )
     return {key: value for key, value in settings.items() if key not in paths} | {FINGERPRINT: data_fingerprint}
 
 
 def _described(name_or_path: str, technique: str, method: str) -> str:
     model = re.sub(r"[^\w.]+", "-", PurePath(name_or_path).name.lower()).strip("-.")[:60] or "model"
+    if technique == "evaluate":  # A run's weights are in RUN/model.
+        return "evaluate" if model in ("model", NONE) else f"{model}-evaluate"
     return "script" if technique == "script" else f"{model}-{technique}-{method}"
 
 
@@ -68,13 +104,15 @@ def run_name(recipe: Recipe, run_identity: dict[str, Any], swept: Sequence[str] 
     if recipe.run.name and not swept:
         return recipe.run.name
     # The identity holds the rest already, so a run has one name whether a sweep or a single command starts it.
-    layout = [override for override in swept if not _in_identity(override.partition("=")[0])]
+    layout = [override for override in swept if not _in_identity(override.partition("=")[0], recipe)]
     digest = hashlib.sha256(json.dumps([run_identity, layout], sort_keys=True).encode()).hexdigest()
     described = _described(recipe.model.name_or_path, recipe.technique.name, recipe.tuning.method)
     return f"{recipe.run.name or recipe.run.name_prefix or described}-{digest[:8]}"
 
 
-def _in_identity(key: str) -> bool:
+def _in_identity(key: str, recipe: Recipe) -> bool:
+    if key.startswith(_EVALUATION) and recipe.technique.name != "evaluate":
+        return False
     return key in ("model", "technique", "tuning") or (bool(types_at(key)) and decides_result(key))
 
 

@@ -12,9 +12,11 @@ from transformers import AutoTokenizer, GenerationConfig
 from launcher.data.examples import Example
 from launcher.recipe.schema import Config
 from launcher.runs.outputs import Outputs
+from launcher.support.files import write_json
 from launcher.training.model.source import ModelSource
 
 logger = logging.getLogger(__name__)
+_HEADINGS = {"prompt": "Prompt", "before": "Before tuning", "after": "After tuning"}
 _SAMPLE_TOKENS = 48
 _SAMPLE_MOST_BYTES = 2**33  # Above this, loading the model twice more is not worth a sample.
 
@@ -55,9 +57,12 @@ def show_before_and_after(config: Config, outputs: Outputs, example: Example) ->
     raw_text = config.recipes.technique.name == "pretrain"
     answer_start = tokens.trained.argmax() or len(tokens.ids)  # A prompt for reinforcement learning has no answer.
     prompt = tokens.ids[: min(_SAMPLE_TOKENS, len(tokens.ids) - 1) if raw_text else answer_start].tolist()
-    for title, tuned in (("Before tuning", False), ("After tuning", True)):
+    sample: dict[str, str] = {}
+    for moment, tuned in (("before", False), ("after", True)):
         speaker = Speaker(config, outputs.model_dir, tuned=tuned)
-        shown = {} if tuned else {"Prompt": speaker.tokenizer.decode(prompt)}
-        for heading, text in (shown | {title: speaker.continue_from(prompt, _SAMPLE_TOKENS)}).items():
-            logger.info("%s:\n%s", heading, textwrap.indent(text.strip(), "    "))
+        shown = {} if tuned else {"prompt": speaker.tokenizer.decode(prompt)}
+        for name, text in (shown | {moment: speaker.continue_from(prompt, _SAMPLE_TOKENS)}).items():
+            sample[name] = text.strip()
+            logger.info("%s:\n%s", _HEADINGS[name], textwrap.indent(sample[name], "    "))
         del speaker
+    write_json(outputs.path / "sample.json", sample)

@@ -5,7 +5,6 @@ import pytest
 
 from launcher.recipe import aws
 from launcher.recipe.compose import load
-from launcher.recipe.keys import types_at
 from tests.catalog.names import AWS_NAMES, AWS_NAMES_TO_COME
 from tests.support.helpers import shared
 
@@ -63,10 +62,8 @@ def test_each_name_resolves_to_the_published_settings():
             assert [recipe.technique.max_new_tokens, recipe.technique.group_size] == [*map(int, sampling.groups())]
 
 
-def test_names_that_we_cannot_train_yet_say_so(cli):
-    for name in [*AWS_NAMES_TO_COME[::10], "fine-tuning/nova/nova_1_0/nova_lite/SFT/nova_lite_1_0_p5_gpu_sft"]:
-        result = cli(f"recipes={name}", "cluster.namespace=team", "dry_run=true")
-        assert result.status == 2 and re.fullmatch(r"error: .* not supported yet\.\n", result.err), name
+def test_every_name_has_its_technique():
+    assert AWS_NAMES_TO_COME == []
 
 
 @pytest.mark.parametrize(
@@ -87,8 +84,7 @@ def test_the_names_in_its_readme(cli, name, model, tuning):
     shown = result.json()
     assert shown["recipes"]["model"]["name_or_path"].endswith(model)
     assert (shown["recipes"]["tuning"]["method"], shown["cluster"]["type"]) == (tuning, "slurm")
-    falls_back = "checkpointless" in name and not types_at("recipes.checkpointless")
-    assert result.err.count("\n") == result.err.count("trains with checkpoints") == falls_back
+    assert shown["recipes"]["checkpointless"]["enabled"] == ("checkpointless" in name) and result.err == ""
 
 
 def test_groups_and_our_keys_change_an_aws_name():

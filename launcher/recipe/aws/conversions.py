@@ -6,7 +6,9 @@ from typing import Any
 
 from launcher.recipe.draft import Draft
 from launcher.recipe.keys import get_key
+from launcher.recipe.schema.technique_judge import BEDROCK
 from launcher.recipe.yaml_files import parse_yaml
+from launcher.support.s3 import is_s3
 
 _GPUS_IN_ITS_NODES = 8
 _REWARD_FUNCTION = "compute_score"
@@ -93,3 +95,16 @@ def reward_name(given: Given) -> dict[Any, Any]:
 def reward_file(given: Given) -> dict[Any, Any]:
     given.draft.given_apart["reward file"] = given.value
     return _reward(given.draft)
+
+
+def part_of_evaluation(given: Given) -> dict[Any, Any]:
+    given.draft.given_apart[given.key] = str(given.value)
+    return {}
+
+
+def on_bedrock(given: Given) -> dict[Any, Any]:
+    return {given.to: BEDROCK + str(given.value).removeprefix(BEDROCK)}
+
+
+def results_folder(given: Given) -> dict[Any, Any]:
+    return {"recipes.evaluation.copy_to" if is_s3(str(given.value)) else given.to: given.value}

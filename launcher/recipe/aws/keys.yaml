@@ -13,10 +13,9 @@ reasons:
   own_code: the job runs Hyperlaunch's own trainer
   no_critic: GRPO has no critic and no reward model
   generation: training generates no text with it
-  evaluation: it belongs to evaluation
   tracking: metrics go to metrics.jsonl at every step
   checkpoints: checkpoints are always sharded and resumable, and model/ loads with transformers or PEFT
-  recovery: a failed job continues from its last checkpoint
+  recovery: recovery is always within the process, and needs no settings
   elastic: the global batch and the learning rate stay as set on any number of nodes
   template: the model's own chat template is used, unless recipes.model.chat_template gives another
   data: the data is detected and tokenised without it
@@ -58,16 +57,33 @@ keys:
     run.model_name_or_path: recipes.model.name_or_path
     run.data_s3_path: recipes.data.train
     run.replicas: recipes.trainer.num_nodes
-    run.judge_model_id|run.*inference_data_s3_path: {unused: evaluation}
-    evaluation.*|inference.*|processor.*|llm_as_judge.*: {unused: evaluation}
-    output.eval_results_dir: recipes.exp_manager.exp_dir
-    output.eval_tensorboard_results_dir|output.mlflow_*: {unused: tracking}
+    output.eval_results_dir: {to: recipes.exp_manager.exp_dir, convert: results_folder}
+    output.eval_tensorboard_results_dir: recipes.exp_manager.tensorboard
+    output.mlflow_tracking_uri: recipes.exp_manager.mlflow
+    output.mlflow_experiment_name: recipes.exp_manager.mlflow_experiment
+    output.mlflow_run_name: recipes.exp_manager.mlflow_run_name
+    output.mlflow_run_id: recipes.exp_manager.mlflow_run_id
     output.kms_key_id: {only: [], instead: encrypt the bucket or the volume}
     scale_config.*: {unused: elastic}
     elastic_policy.use_graceful_shutdown: {unused: a job always saves when it is asked to stop}
     elastic_policy.graceful_shutdown_timeout|elastic_policy.scaling_timeout: {unused: the operator's own limits apply}
     ray_cluster.worker_nodes.replicas: recipes.trainer.num_nodes
     ray_cluster.worker_nodes.gpu: recipes.trainer.devices
+
+    # Evaluation recipes.
+    evaluation.task|evaluation.subtask|evaluation.strategy|llm_as_judge.metrics: {convert: part_of_evaluation}
+    processor.preset_reward_function|processor.lambda_arn|processor.postprocessing.enabled: {convert: part_of_evaluation}
+    evaluation.metric: {unused: every metric of the task is reported}
+    processor.aggregation: {only: [average], instead: "combine the scores in predictions/ yourself"}
+    inference.max_model_len: recipes.data.max_length
+    inference.max_new_tokens: recipes.evaluation.max_new_tokens
+    inference.temperature: recipes.evaluation.temperature
+    inference.top_p: recipes.evaluation.top_p
+    inference.top_k: {to: recipes.evaluation.top_k, values: {-1: 0}}
+    run.judge_model_id: {to: recipes.evaluation.judge.model, convert: on_bedrock}
+    run.inference_data_s3_path: recipes.evaluation.answers
+    run.base_model_inference_data_s3_path: recipes.evaluation.base_answers
+    llm_as_judge.custom_metrics: {only: [], instead: "put each in a file, and name it in recipes.evaluation.judge.rubrics"}
 
     # Checkpointless recipes.
     trainer.max_steps: recipes.training.max_steps
@@ -88,9 +104,10 @@ keys:
     optim.config.clip_grad: recipes.training.max_grad_norm
     optim.lr_scheduler.warmup_steps: recipes.training.warmup_steps
     optim.lr_scheduler.min_lr: {to: recipes.training.min_learning_rate_ratio, convert: share_of_peak_rate}
-    strategy.*_parallel_size|strategy.num_distributed_optimizer_instances: {unused: layout}
+    strategy.*_parallel_size: {unused: layout}
+    strategy.num_distributed_optimizer_instances: {unused: the planner keeps two replicas}
     plugins.precision: {to: recipes.model.dtype, values: {bf16-mixed: auto, bf16: auto, 32: float32}}
-    callbacks*.enable_checkpointless: {to: recipes.checkpointless.enabled, unused: recovery}
+    callbacks*.enable_checkpointless: recipes.checkpointless.enabled
     callbacks*.enable_inprocess|callbacks*.enable_checksum|mmap.*: {unused: recovery}
 
   # Its first release, which its README still shows.
@@ -111,8 +128,8 @@ keys:
   # LLMFT recipes.
   recipes.training_config:
     force_rerun: {unused: "a change starts a new run, and so does fresh=true"}
-    mlflow.tracking_uri: {to: recipes.exp_manager.mlflow, unused: tracking}
-    mlflow.run_id: {unused: tracking}
+    mlflow.tracking_uri: recipes.exp_manager.mlflow
+    mlflow.run_id: recipes.exp_manager.mlflow_run_id
   recipes.training_config.datasets:
     train_data.file_path: recipes.data.train
     train_data.limit: recipes.data.limit
@@ -183,7 +200,8 @@ keys:
     resume_checkpoint_path: &resume {only: [], instead: run the same command again to continue a run}
     load_checkpoint|override_training_dir: {unused: "the same command continues a run, and fresh=true starts again"}
     disable_ds_ckpt|save_hf_ckpt|max_ckpt_mem: {unused: checkpoints}
-    logging_steps|log_gpu_memory|log_run_time|use_tensorboard|use_wandb: {unused: tracking}
+    logging_steps|log_gpu_memory|log_run_time|use_wandb: {unused: tracking}
+    use_tensorboard: {to: recipes.exp_manager.tensorboard, values: {logs: true}}
     micro_train_batch_size|packing_samples|uneven_batch.*|grad_accum_dtype|ref_offload: {unused: layout}
     ring_attn_size|ring_head_stride|ulysses_sequence_parallel_size|*_use_reentrant: {unused: layout}
     disable_fast_tokenizer: {unused: data}

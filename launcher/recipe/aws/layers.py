@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.recipe.aws.conversions import Late
+from launcher.recipe.aws.evaluation import complete_evaluation
 from launcher.recipe.aws.keys import translate
 from launcher.recipe.aws.names import find, table
 from launcher.recipe.catalog import CHOICE_KEYS, GROUPS, files_named
@@ -45,18 +46,16 @@ def name_layer(name: str, folders: Sequence[Path], draft: Draft) -> Layer | None
         return Layer(extends=[table()["renamed"][name]])
     recipe = find(name)
     if recipe is None:
-        if "nova" in name.split("/")[:-1]:
-            raise Refusal(f"recipes: {name} is for Amazon Nova, which is not supported yet.")
         return None
     _refuse_missing_technique(recipe.technique, name, folders)
     settings = dict(recipe.settings)
-    if recipe.recovers_in_memory and types_at(_IN_MEMORY_RECOVERY):
+    if recipe.recovers_in_memory:
         settings[_IN_MEMORY_RECOVERY] = True
-    elif recipe.recovers_in_memory:
-        draft.notes.append("Checkpointless recovery is not supported yet: this recipe trains with checkpoints.")
-    spellings = dict(draft.spellings)
+    draft.notes += [recipe.note] if recipe.note else []
+    spellings, given_apart = dict(draft.spellings), dict(draft.given_apart)
     layer = _layer(settings, draft)
     draft.spellings = spellings  # The table's own use of AWS's keys is nothing that the user wrote.
+    draft.given_apart |= given_apart
     return layer
 
 
@@ -112,6 +111,7 @@ def complete(draft: Draft) -> None:
                 draft.problems.append(f"{key}: cannot be worked out from the keys that it depends on. Set it.")
     for step in draft.last_steps:
         step(draft)
+    complete_evaluation(draft)
     if same := table()["same_model"].get(str(get_key(tree, CHOICE_KEYS["model"]))):
         set_key(tree, CHOICE_KEYS["model"], same)
     if not draft.from_aws:

@@ -14,6 +14,7 @@ _DEFAULTS = {"cluster": "slurm", "instance": "p5.48xlarge", "nodes": 1}
 class AwsRecipe:
     settings: dict[str, Any]  # As overrides would give them: groups, our keys, and a few of AWS's.
     recovers_in_memory: bool
+    note: str | None = None  # How it differs here.
 
     @property
     def technique(self) -> str:
@@ -33,9 +34,8 @@ def _recipe(series: dict[str, Any], model: str | None, own: dict[str, Any]) -> A
         shared |= trainer.get("adapters", {})
     settings = {table()["words"].get(word, word): value for word, value in words.items()}
     # With no model, as in evaluation, the user has to give one.
-    return AwsRecipe(
-        shared | settings | {"recipes.model.name_or_path": model or "???"}, "recovers_in_memory" in trainer
-    )
+    settings["recipes.model.name_or_path"] = model or "???"
+    return AwsRecipe(shared | settings, "recovers_in_memory" in trainer, series.get("note"))
 
 
 @cache

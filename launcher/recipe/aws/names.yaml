@@ -280,11 +280,15 @@ series:
     under: evaluation
     trainer: evaluation
     usual: {technique: evaluate}
-    folders: {open-source: [llmaj, deterministic: {length: 12000}]}
+    folders:
+      open-source:
+        - deterministic: {length: 12000, recipes.evaluation.task: mmlu, recipes.evaluation.max_new_tokens: 2048}
+        - llmaj: {recipes.evaluation.judge.model: "bedrock/openai.gpt-oss-120b-1:0"}
   - name: "*_eval"
     under: evaluation
     trainer: evaluation
     usual: {technique: evaluate}
+    note: "mtrl_eval is a managed service at AWS. Here it scores one turn, and runs no tools."
     folders: {mtrl: [mtrl]}
 
 # Names from its first release that stand for recipe files of ours.
@@ -298,4 +302,4 @@ same_model:
   openai/gpt-oss-120b-bf16: openai/gpt-oss-120b
 
 # Run names that its scripts and README fix. They become the start of a name, as they do there.
-fixed_run_names: [hf-*, llmft-*]
+fixed_run_names: [hf-*, llmft-*, deterministic-eval-job]

@@ -1,5 +1,6 @@
 """`recipes.evaluation`: what `technique=evaluate` measures, and a training job at its end."""
 
+from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
@@ -9,7 +10,7 @@ from launcher.recipe.schema.data import Source
 from launcher.recipe.schema.technique_base import NamedFiles
 from launcher.recipe.schema.technique_code import INFERENCE, PERPLEXITY, TEXT_METRICS, MetricName, Pattern
 from launcher.recipe.schema.technique_judge import Judge, ModelName, RubricName
-from launcher.recipe.schema.technique_rl import Grpo, code_files, needing_an_answer, packages_for
+from launcher.recipe.schema.technique_rl import Grpo, Rlaif, code_files, needing_an_answer, packages_for
 from launcher.support.s3 import is_s3
 
 if TYPE_CHECKING:
@@ -144,12 +145,23 @@ class Asked:
         named["data.train"] = data.train if self.is_whole_job or data.val_fraction else None
         return next((key for key, value in named.items() if value), "evaluation.data")
 
+    def _is_raw_text(self) -> bool:
+        sources = as_list(attrgetter(self.data_key or "")(self._recipe)) or [""]
+        return bool(self._recipe.data.columns.text) or all(each.endswith((".txt", ".txt.gz")) for each in sources)
+
+    @property
+    def judge(self) -> Grader | None:
+        own, technique = self.settings, self._recipe.technique
+        if isinstance(technique, Rlaif) and self.data_key and not (own.judge or own.metrics):
+            return Grader(**technique.judge.model_dump())
+        return own.judge
+
     @property
     def metrics(self) -> list[str]:
         own = self.settings
         if own.metrics or own.judge or not self.data_key:
             return own.metrics
-        if self._recipe.technique.name == "pretrain" or self._recipe.data.columns.text:
+        if self._recipe.technique.name == "pretrain" or self._is_raw_text():
             return [PERPLEXITY]
         if self._rl:
             return self._rl.reward_names or [INFERENCE]

@@ -11,19 +11,22 @@ from launcher.training.rollouts.episodes import Episode, Group
 from launcher.training.user_code import rewards, tools
 from launcher.training.user_code.sandbox import CallFailed, Sandbox
 
+REWARDS_KEY = "recipes.technique.rewards"
 _MOST_HANGS_IN_A_ROW = 3  # Then the step's other groups are not tried: the other ranks are waiting.
 
 
 class FunctionReward:
     """One call for each group, so that the function sees the same lists on any layout."""
 
-    def __init__(self, name: str, pattern: str | None, sandbox: Sandbox, always_messages: bool) -> None:
+    def __init__(
+        self, name: str, pattern: str | None, sandbox: Sandbox, always_messages: bool, key: str = REWARDS_KEY
+    ) -> None:
         self._name, self._sandbox, self._always_messages = name, sandbox, always_messages
         self._hangs_in_a_row = 0
         try:
             sandbox.load(rewards.load, name, file_and_name(name), pattern)
         except CallFailed as failure:
-            raise Refusal(f"recipes.technique.rewards: cannot load {name}: {failure}{failure.place}") from None
+            raise Refusal(f"{key}: cannot load {name}: {failure}{failure.place}") from None
 
     def _offered(self, episodes: Group, moment: Moment) -> dict[str, Any]:
         as_text = episodes[0].prompt.is_text and not self._always_messages
@@ -31,7 +34,7 @@ class FunctionReward:
         return columns | {
             "prompts": [each.prompt.turns[-1]["content"] if as_text else each.prompt.turns for each in episodes],
             "completions": [each.turns[0]["content"] if as_text else each.turns for each in episodes],
-            "completion_ids": [each.completion_ids for each in episodes],
+            "completion_ids": [each.completion_ids if each.ids else [] for each in episodes],
             "trainer_state": SimpleNamespace(global_step=moment.steps_done, max_steps=moment.total_steps),
         }
 

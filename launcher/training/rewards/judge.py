@@ -4,17 +4,17 @@ import json
 import random
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from launcher.data.cache import entry, key_of
 from launcher.recipe.schema.technique_judge import Judge
-from launcher.support.errors import Refusal
 from launcher.training.rewards.judge_clients import Unanswered, judge_client
 from launcher.training.rewards.protocol import Moment, Score
 from launcher.training.rewards.rubric import Rubric, Unreadable, read_score
-from launcher.training.rollouts.episodes import Episode, Group
+from launcher.training.rollouts.episodes import Group
 
 FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 60.0
 _TEMPERATURE_OF_A_RETRY = 0.7  # At 0, an unreadable reply would only be repeated.
@@ -40,10 +40,12 @@ class _Scores:
                 file.write(json.dumps({key: score}) + "\n")
 
 
-class JudgeReward:
-    def __init__(self, settings: Judge, concurrency: int) -> None:
+class Questioner:
+    """`read` turns a reply into a number, or raises Unreadable."""
+
+    def __init__(self, settings: Judge, concurrency: int, read: Callable[[str], float]) -> None:
         self._settings, self._concurrency = settings, concurrency
-        self._rubric, self._ask, self._scores = Rubric(settings), judge_client(settings), _Scores(settings)
+        self._read, self._ask, self._scores = read, judge_client(settings), _Scores(settings)
         self._outages: list[str] = []  # Questions in a row that got no reply at all.
 
     def _score(self, question: tuple[str, str]) -> Score:
@@ -58,7 +60,7 @@ class JudgeReward:
             try:
                 reply = self._ask(*question, temperature)
                 self._outages = []
-                return read_score(reply, self._settings.max_score)
+                return self._read(reply)
             except Unreadable as error:
                 temperature, problem = _TEMPERATURE_OF_A_RETRY, error
             except Unanswered as error:
@@ -69,17 +71,7 @@ class JudgeReward:
             self._outages.append(str(problem))
         return str(problem)
 
-    def _question(self, episode: Episode) -> tuple[str, str]:
-        try:
-            return self._rubric.question(episode)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise Refusal(
-                f"recipes.technique.judge.rubric fails on {episode.origin}: {error}. It can use prompt, completion, "
-                f"ground_truth, max_score and the columns ({', '.join(episode.prompt.columns) or 'none'})."
-            ) from error
-
-    def score(self, groups: Sequence[Group], moment: Moment) -> list[Score]:
-        questions = [self._question(episode) for group in groups for episode in group]
+    def answers(self, questions: Sequence[tuple[str, str]]) -> list[Score]:
         keys, failed, self._outages = list(map(key_of, questions)), {}, []
         new = {key: question for key, question in zip(keys, questions, strict=True) if key not in self._scores.known}
         with ThreadPoolExecutor(self._concurrency) as pool:
@@ -89,3 +81,12 @@ class JudgeReward:
                 else:
                     failed[key] = score
         return [failed[key] if key in failed else self._scores.known[key] for key in keys]
+
+
+class JudgeReward:
+    def __init__(self, settings: Judge, concurrency: int) -> None:
+        self._rubric = Rubric(settings)
+        self._questioner = Questioner(settings, concurrency, partial(read_score, most=settings.max_score))
+
+    def score(self, groups: Sequence[Group], moment: Moment) -> list[Score]:
+        return self._questioner.answers([self._rubric.question(episode) for group in groups for episode in group])

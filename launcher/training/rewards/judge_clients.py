@@ -68,14 +68,14 @@ def _at_endpoint(settings: Judge, url: str) -> Ask:
             text, is_cut = choice["message"]["content"], choice.get("finish_reason") == "length"
         except (ValueError, LookupError, TypeError):
             raise Unanswered(f"the reply is no chat completion: {reply[:80]!r}") from None
-        return _whole(text, is_cut)
+        return _whole(text, is_cut, settings.key)
 
     return ask
 
 
-def _whole(text: object, is_cut: bool) -> str:
+def _whole(text: object, is_cut: bool, key: str) -> str:
     """`Score: 1` may be the start of `Score: 10`."""
-    return f"{text}\n[cut at recipes.technique.judge.max_tokens]" if is_cut else str(text)
+    return f"{text}\n[cut at {key}.max_tokens]" if is_cut else str(text)
 
 
 def _on_bedrock(settings: Judge, model: str) -> Ask:
@@ -96,7 +96,8 @@ def _on_bedrock(settings: Judge, model: str) -> Ask:
         except BotoCoreError as error:
             raise Unanswered(str(error)) from None
         blocks = reply.get("output", {}).get("message", {}).get("content", [])
-        return _whole("".join(block.get("text", "") for block in blocks), reply.get("stopReason") == "max_tokens")
+        text = "".join(block.get("text", "") for block in blocks)
+        return _whole(text, reply.get("stopReason") == "max_tokens", settings.key)
 
     return ask
 

@@ -5,20 +5,22 @@ from collections.abc import Sequence
 
 from launcher.recipe.schema.technique_code import LAMBDA_ARN, file_and_name
 from launcher.recipe.schema.technique_rl import Grpo, Mtrl, Rlaif
-from launcher.training.rewards.functions import EnvironmentReward, FunctionReward
+from launcher.training.rewards.functions import REWARDS_KEY, EnvironmentReward, FunctionReward
 from launcher.training.rewards.protocol import Moment, Reward
 from launcher.training.rollouts.episodes import Group
 from launcher.training.techniques.protocol import Parts
 from launcher.training.user_code.sandbox import Sandbox
 
 
-def _named(name: str, settings: Grpo, sandbox: Sandbox) -> tuple[str, Reward]:
+def named_reward(
+    name: str, pattern: str | None, sandbox: Sandbox, *, always_messages: bool = False, key: str = REWARDS_KEY
+) -> tuple[str, Reward]:
     if arn := LAMBDA_ARN.fullmatch(name):
         from launcher.training.rewards.aws_lambda import LambdaReward
 
-        return arn["name"], LambdaReward(name, arn["region"], settings.timeout_seconds)
+        return arn["name"], LambdaReward(name, arn["region"], sandbox.timeout_seconds)
     _, short = file_and_name(name) or ("", name)
-    return short, FunctionReward(name, settings.reward_pattern, sandbox, isinstance(settings, Mtrl))
+    return short, FunctionReward(name, pattern, sandbox, always_messages, key)
 
 
 def _judge(parts: Parts, settings: Rlaif) -> Reward:
@@ -49,7 +51,8 @@ class Panel:
         self.weights: dict[str, float] = {}
         names = settings.reward_names
         for name, weight in zip(names, settings.reward_weights or [1.0] * len(names), strict=True):
-            self._add(*_named(name, settings, sandbox), weight)
+            found = named_reward(name, settings.reward_pattern, sandbox, always_messages=isinstance(settings, Mtrl))
+            self._add(*found, weight)
         if isinstance(settings, Rlaif):
             self._add("judge", _judge(parts, settings), settings.judge.weight)
         if environment_scores:

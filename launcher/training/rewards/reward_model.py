@@ -6,16 +6,17 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.technique_judge import Judge
 from launcher.recipe.secrets import hub_token
 from launcher.support.errors import Refusal
 from launcher.training.rewards.protocol import Moment, Score
 from launcher.training.rollouts.episodes import Episode, Group
 
-_KEY = "recipes.technique.judge.reward_model"
-
 
 class ModelReward:
-    def __init__(self, config: Config, name: str, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, config: Config, name: str, device: torch.device, dtype: torch.dtype, key: str = Judge.key
+    ) -> None:
         access = {"token": hub_token(config), "trust_remote_code": config.recipes.model.trust_remote_code}
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(name, **access)
@@ -23,9 +24,11 @@ class ModelReward:
                 name, dtype=dtype, output_loading_info=True, **access
             )
         except (OSError, ValueError) as error:
-            raise Refusal(f"{_KEY}: cannot load {name}: {error}") from error
+            raise Refusal(f"{key}.reward_model: cannot load {name}: {error}") from error
         if report["missing_keys"] or self._model.config.num_labels != 1:
-            raise Refusal(f"{_KEY}: {name} is no trained sequence classifier with one output. Name a reward model.")
+            raise Refusal(
+                f"{key}.reward_model: {name} is no trained sequence classifier with one output. Name a reward model."
+            )
         self._device = device
         positions = getattr(self._model.config, "max_position_embeddings", None)
         self._most_tokens = min(filter(None, (positions, self._tokenizer.model_max_length)))

@@ -33,7 +33,7 @@ class Sandbox:
     """Functions travel by name, so they must be at the top level of a module."""
 
     def __init__(self, timeout_seconds: float) -> None:
-        self._timeout = timeout_seconds
+        self.timeout_seconds = timeout_seconds
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._loaded: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
 
@@ -76,7 +76,7 @@ class Sandbox:
         return result
 
     def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
-        return self._call(function, arguments, self._timeout)
+        return self._call(function, arguments, self.timeout_seconds)
 
     def close(self) -> None:
         if self._child:

@@ -1,0 +1,76 @@
+"""A model on the user's data: its answers, and its perplexity."""
+
+import numpy as np
+
+from launcher.data.answers import given_answers
+from launcher.data.evaluation import drawn
+from launcher.data.prompts import Prompt
+from launcher.data.splits import Split
+from launcher.data.tokenizer import TokenizerFiles
+from launcher.recipe.schema.technique_code import PERPLEXITY
+from launcher.recipe.schema.technique_rl import Rlvr
+from launcher.training.evaluation.intervals import Series
+from launcher.training.evaluation.results import BASE, MODEL, Results
+from launcher.training.evaluation.scene import Scene
+from launcher.training.evaluation.subject import Subject
+from launcher.training.rollouts.decoding import Sampling
+from launcher.training.rollouts.dialogue import Dialogue
+from launcher.training.rollouts.episodes import Episode, seed_of
+
+
+def _chosen(scene: Scene, count: int) -> list[int]:
+    return drawn(count, scene.asked.settings.sample, scene.config.recipes.run.seed)
+
+
+def _describe(results: Results, files: list[str], chosen: list[int], count: int) -> None:
+    results.data = results.data or {"files": files, "examples": len(chosen), "of": count}
+
+
+def answers_of(subject: Subject, split: Split, scene: Scene, results: Results) -> list[Episode]:
+    asked, seed, episodes = scene.asked, scene.config.recipes.run.seed, []
+    scene.where.phase = f"generating the {subject.role}'s answers"
+    chosen = _chosen(scene, len(split.examples))
+    _describe(results, [file.name for file in split.listing.files], chosen, len(split.examples))
+    for index in chosen:
+        example = split.examples[index]
+        episodes.append(Episode(index, Prompt.of(example), example.origin, seed_of(seed, index)))
+    one_turn = Rlvr(name="rlvr", max_new_tokens=asked.max_new_tokens)
+    sampling = Sampling(asked.settings.temperature, asked.settings.top_p, asked.settings.top_k)
+    dialogue = Dialogue(subject.config, one_turn, subject.template, subject.stop_ids, None)
+    dialogue.play([[episode] for episode in episodes], subject, sampling)
+    if cut := sum(episode.is_cut for episode in episodes):
+        scene.note(
+            f"{cut:,} of the {subject.role}'s {len(episodes):,} answers were cut off, and are scored as they are. "
+            "For whole ones, raise recipes.evaluation.max_new_tokens or recipes.data.max_length."
+        )
+    return episodes
+
+
+def answers_in_files(scene: Scene, results: Results) -> dict[str, list[Episode]]:
+    answers, base_texts = given_answers(scene.config)
+    chosen = _chosen(scene, len(answers))
+    _describe(results, [results.names[MODEL]], chosen, len(answers))
+
+    def episode(index: int, text: str) -> Episode:
+        origin, prompt, _ = answers[index]
+        return Episode(index, prompt, origin, seed=0, turns=[{"role": "assistant", "content": text}])
+
+    texts = {MODEL: [each.text for each in answers], BASE: base_texts}
+    return {role: [episode(index, own[index]) for index in chosen] for role, own in texts.items() if own}
+
+
+def measure_perplexity(subject: Subject, split: Split, scene: Scene, results: Results) -> None:
+    vocabulary = TokenizerFiles.of(scene.config).load()
+    if subject.template.vocabulary.core.get_vocab() != vocabulary.core.get_vocab():
+        scene.note("The base has another vocabulary, so its perplexity cannot be compared and is left out.")
+        return
+    scene.where.phase = f"measuring the {subject.role}'s perplexity"
+    chosen = _chosen(scene, len(split.examples))
+    _describe(results, [file.name for file in split.listing.files], chosen, len(split.examples))
+    examples, counts = [split.examples[index] for index in chosen], split.examples.trained_counts[chosen]
+    losses = -np.array([total for total, _ in subject.log_likelihoods(examples)])
+    results.add("data", PERPLEXITY, subject.role, Series(losses, counts.astype(float), np.exp, higher_is_better=False))
+    results.predictions[f"{subject.role}-{PERPLEXITY}"] = [
+        {"origin": example.origin, "tokens": int(count), "loss": loss / count if np.isfinite(loss) else None}
+        for example, count, loss in zip(examples, counts, losses, strict=True)
+    ]
