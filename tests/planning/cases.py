@@ -20,12 +20,13 @@ class Case:
     replicas: int = 1
     dtype: str = "bfloat16"
     overrides: tuple = ()
+    more_choices: dict = field(default_factory=dict)
     shape: dict = field(default_factory=dict)  # Changes to the model's config.
 
     def __str__(self):
         strategy = "ddp" if self.shards == 1 else f"{'fsdp' if self.replicas == 1 else 'hsdp'} {self.shards}"
         words = [self.model.partition("/")[2], self.tuning, strategy, f"{self.sequences} x {self.length}"]
-        words += ["checkpointing"] * self.checkpointing + ["float32"] * (self.dtype == "float32")
+        words += ["checkpointing"] * self.checkpointing + ["float32"] * (self.dtype == "float32") + [*self.more_choices]
         return ", ".join(words + [override.rpartition(".")[2] for override in self.overrides])
 
     @property
@@ -35,7 +36,8 @@ class Case:
     @property
     def choices(self):
         strategy = "ddp" if self.shards == 1 else "fsdp"
-        return Choices(strategy, self.shards, self.dtype, self.length * self.sequences, self.checkpointing, False, 1024)
+        tokens = self.length * self.sequences
+        return Choices(strategy, self.shards, self.dtype, tokens, self.checkpointing, False, 1024, **self.more_choices)
 
     @property
     def settings(self):
@@ -109,6 +111,7 @@ SMALL_CASES = [
     small(LLAMA_1B, "full", sequences=4),
     small(LLAMA_70B, "lora", sequences=3, checkpointing=False),
     small(LLAMA_70B, "qlora", sequences=4, checkpointing=False),
+    small(LLAMA_70B, "lora", sequences=3, more_choices={"checkpointed_layers": 2}),
     small(LLAMA_70B, "dora", checkpointing=False),
     small("Qwen/Qwen3-8B", "full", shards=4, sequences=2),
     small(LLAMA_70B, "full", overrides=("recipes.training.optimizer=adamw_8bit",), sequences=4, checkpointing=False),

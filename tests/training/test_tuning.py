@@ -1,0 +1,112 @@
+"""What is done for speed changes no result."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from launcher.data.prepare import prepare
+from launcher.recipe.compose import load
+from launcher.training import sharding
+from tests.support.tiny import save_tiny_model
+from tests.training import faults
+from tests.training.harness import train
+from tests.training.plain import gradients, our_model
+
+
+def test_only_the_first_layers_are_recomputed(tiny_job, tmp_path):
+    config = load([*tiny_job, f"recipes.model.name_or_path={save_tiny_model(tmp_path, num_hidden_layers=4)}"])
+    examples, results = prepare(config).train, []
+    for options in ({}, {"checkpointing": True, "checkpointed_layers": 3}):
+        (model, passes), calls = our_model(config, budget=4096, **options), []
+        for number, block in enumerate(model.network.model.layers):
+            block.self_attn.register_forward_pre_hook(lambda *_, number=number, calls=calls: calls.append(number))
+        passes.loss(examples, range(4), train=True)
+        results.append(gradients(model))
+    assert calls == [0, 1, 2, 3, 2, 1, 0]
+    torch.testing.assert_close(*results)
+
+
+def test_the_last_mlp_runs_only_before_labels(tiny_job):
+    config, rows = load(tiny_job), []
+    examples, (model, passes) = prepare(config).train, our_model(config, budget=4096)
+    for block in model.network.model.layers:
+        block.mlp.down_proj.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    passes.loss(examples, [0], train=True)
+    assert rows == [examples.lengths[0] - 1, examples.trained_counts[0]]
+
+
+def reduce_once(note, then, rank):
+    """The planner chooses it only where transfers take time."""
+    from launcher.training import job
+
+    choose, scatter = job.choose, sharding._REDUCE_SCATTER
+    job.choose = lambda *arguments: replace(choose(*arguments), reduce_once=True)
+
+    def noted(*arguments, **options):
+        with note.open("a") as file:
+            file.write("." * (rank == 0))
+        return scatter(*arguments, **options)
+
+    sharding._REDUCE_SCATTER = noted
+    if then:
+        then(rank)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_reducing_once_a_step_keeps_the_result(job, undisturbed, tmp_path, tuning):
+    settings = [*job, f"tuning={tuning}", "recipes.trainer.strategy=fsdp", "recipes.training.micro_batch_tokens=100"]
+    run = train(tmp_path / "run", settings, 2, partial(reduce_once, tmp_path / "reductions", None))
+    run.assert_same_as(undisturbed(f"tuning={tuning}"))
+    trained_groups = 2 + (tuning == "full")  # The blocks, and the embeddings with the head.
+    assert len((tmp_path / "reductions").read_text()) == trained_groups * len(run.column("step"))
+
+
+def fail_in_a_second_pass(rank):
+    """Once, when the first pass's gradients are held."""
+    passes = []
+
+    def action(*_):
+        passes.extend([None] * (faults._now["step"] == 3))
+        if rank == 1 and len(passes) == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory (injected)")
+
+    faults._in_last_block(action, backward=True)
+
+
+@pytest.mark.slow
+def test_gradients_held_when_memory_ran_out_are_not_counted_twice(job, undisturbed, tmp_path):
+    settings = [*job, "tuning=full", "recipes.trainer.strategy=fsdp", "recipes.training.micro_batch_tokens=100"]
+    run = train(tmp_path / "run", settings, 2, partial(reduce_once, tmp_path / "reductions", fail_in_a_second_pass))
+    run.assert_same_as(undisturbed("tuning=full"))
+    assert "Out of memory" in run.log
+
+
+@pytest.mark.parametrize(
+    "dtype", [pytest.param("float32", marks=pytest.mark.full), pytest.param("bfloat16", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_compiled_blocks_give_the_same_and_serve_every_length(tiny_job, dtype, checkpointing):
+    examples, tolerance = prepare(load(tiny_job)).train, 1e-5 if dtype == "float32" else 0.05
+    (eager, eager_passes), (compiled, passes) = (
+        our_model(load([*tiny_job, f"recipes.training.compile={on}"]), 4096, dtype, checkpointing)
+        for on in (False, True)
+    )
+    graphs = []
+    for indices in ([0, 1], [2], [3, 4, 5, 6]):
+        expected = eager_passes.loss(examples, indices, train=True)
+        assert passes.loss(examples, indices, train=True) == pytest.approx(expected, abs=tolerance)
+        assert passes.loss(examples, indices, train=False) == pytest.approx(expected, abs=tolerance)
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert 0 < graphs[0] == graphs[-1]
+    torch.testing.assert_close(gradients(compiled), gradients(eager), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tuning", ["full", "qlora"])
+def test_compiled_blocks_under_fsdp(job, undisturbed, tmp_path, tuning):
+    settings = [*job, f"tuning={tuning}", "recipes.trainer.strategy=fsdp", "recipes.training.compile=true"]
+    train(tmp_path / "run", settings, 2).assert_same_as(undisturbed(f"tuning={tuning}"))
