@@ -10,7 +10,7 @@ from typing import Any
 
 from launcher.planning.plan import Plan
 from launcher.recipe.schema import Config
-from launcher.recipe.schema.cluster import Local
+from launcher.recipe.schema.cluster_remote import Remote
 from launcher.runs.folder import JobRecord, RunFolder
 from launcher.support.errors import Refusal
 
@@ -18,6 +18,15 @@ logger = logging.getLogger(__name__)
 
 ENTRY_MODULE = "launcher.training"
 Files = dict[str, str | bytes]
+
+
+def service_name(folder: RunFolder, earlier: JobRecord | None, longest: int, attempt: int = 0) -> str:
+    """The run's name as a DNS label, with an ending that differs between machines, folders and submissions."""
+    origin = (platform.node(), str(folder.path), earlier and earlier.id, attempt)
+    ending = hashlib.sha256(repr(origin).encode()).hexdigest()[:6]
+    words = re.sub(r"[^a-z0-9]+", "-", folder.path.name.lower()).strip("-")
+    start = words if words[:1].isalpha() else f"run-{words}"
+    return f"{start[: longest - len(ending) - 1].rstrip('-')}-{ending}"
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class Job:
     def variables(self) -> dict[str, str]:
         """The job's environment: what its network needs, then the user's own."""
         cluster, network = self.config.cluster, {}
-        if self.efa_devices and not isinstance(cluster, Local):
+        if self.efa_devices and isinstance(cluster, Remote):
             network = {"FI_PROVIDER": "efa", "FI_EFA_USE_HUGE_PAGE": "0"}
             network["NCCL_SOCKET_IFNAME"] = cluster.nccl_socket_ifname
         return {**network, **self.env}
@@ -66,9 +75,4 @@ class Job:
         logger.warning("A launch would be refused: %s", problem)
 
     def service_name(self, longest: int, attempt: int = 0) -> str:
-        """The run's name as a DNS label, with an ending that differs between machines, folders and submissions."""
-        origin = (platform.node(), str(self.folder.path), self.earlier and self.earlier.id, attempt)
-        ending = hashlib.sha256(repr(origin).encode()).hexdigest()[:6]
-        words = re.sub(r"[^a-z0-9]+", "-", self.folder.path.name.lower()).strip("-")
-        start = words if words[:1].isalpha() else f"run-{words}"
-        return f"{start[: longest - len(ending) - 1].rstrip('-')}-{ending}"
+        return service_name(self.folder, self.earlier, longest, attempt)

@@ -3,12 +3,14 @@
 import fcntl
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import IO
 
@@ -16,7 +18,10 @@ from launcher.backends.fetching import copy_from_exp_dir
 from launcher.backends.job import ENTRY_MODULE, Files, Job
 from launcher.backends.log_files import log_file, read_lines
 from launcher.backends.protocol import Backend, State, Status, Submitted, describe_failure
+from launcher.planning.machines import visible_gpus
+from launcher.recipe.schema.recovery import replicas_here
 from launcher.runs.folder import JobRecord, RunFolder
+from launcher.support.allocator import ALLOCATOR
 from launcher.support.errors import Refusal
 from launcher.support.shipped import PACKAGE
 
@@ -47,13 +52,24 @@ def _open_locked_log(folder: RunFolder) -> IO[bytes]:
     return log
 
 
+def _share_of_machine(job: Job) -> dict[str, str]:
+    """DiLoCo's replicas each get their own GPUs, while those last, and their part of the cores."""
+    recipe, node = job.config.recipes, job.plan.instance
+    if replicas_here(recipe) == 1:
+        return {}
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max((node.vcpus or 1) // job.plan.devices, 1))
+    gpus, first = visible_gpus(), (recipe.diloco.replica or 0) * node.gpu_count
+    own = [gpus[(first + index) % len(gpus)][0] for index in range(node.gpu_count)]
+    return {"OMP_NUM_THREADS": threads} | ({"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {})
+
+
 class LocalBackend(Backend):
     def preflight(self, job: Job) -> Job:
         if job.config.recipes.node_range[0] > 1:
             raise Refusal("recipes.trainer.num_nodes: the local backend has one node. Set it to 1, or pick a cluster.")
         if not job.config.dry_run:
             require_training_packages()
-        return job
+        return replace(job, env={**_share_of_machine(job), **job.env})
 
     def render(self, job: Job) -> Files:
         # -P keeps a `launcher` folder in the working directory from standing in for ours.
@@ -67,7 +83,7 @@ class LocalBackend(Backend):
             offset = log.tell()
             process = subprocess.Popen(
                 ["/bin/sh", str(job.folder.launch_dir / "run.sh")],
-                env={**os.environ, **secrets},
+                env={**({} if shutil.which("nvidia-smi") else ALLOCATOR), **os.environ, **secrets},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -21,11 +21,13 @@ if TYPE_CHECKING:
 Change = dict[str, Any]
 _TUNING, _MODEL = "recipes.tuning.method", "recipes.model.name_or_path"
 _BATCH = "recipes.training.global_batch_size"
+_RECOVERY = "recipes.checkpointless.enabled"
 _SHORTEST_LENGTH, _MOST_NODES = 512, 64
 _WORDS = {
     _MODEL: "the unquantised model of the same shape (check that it is this checkpoint's base)",
     "recipes.model.dtype": "bfloat16",
     "recipes.trainer.strategy": "shard the model",
+    _RECOVERY: "one copy of the model, and recovery from checkpoints",
     "recipes.trainer.devices": "one process for each device",
     "recipes.training.activation_checkpointing": "recompute activations",
     "recipes.training.micro_batch_tokens": "smaller passes",
@@ -102,8 +104,13 @@ class Adviser:
     def _releases(self) -> list[Change]:
         """The user's own choices that cost memory: each one alone, then all of them."""
         trainer, training, machines = self._recipe.trainer, self._recipe.training, self._start.machines
+        recovers = self._recipe.checkpointless.enabled
         wanted = {
-            "recipes.trainer.strategy": ("fsdp", trainer.strategy in ("ddp", "hsdp") and machines.ranks > 1),
+            "recipes.trainer.strategy": (
+                "auto" if recovers else "fsdp",
+                trainer.strategy in ("ddp", "hsdp") and machines.ranks > 1,
+            ),
+            _RECOVERY: ("false", recovers and self._start.replicas > 1),
             "recipes.training.activation_checkpointing": ("true", training.activation_checkpointing is False),
             "recipes.training.micro_batch_tokens": ("auto", training.micro_batch_tokens != "auto"),
             "recipes.trainer.devices": ("auto", machines.devices != max(machines.node.gpu_count, 1)),
@@ -164,6 +171,8 @@ class Adviser:
         return {"recipes.elastic_policy.min_nodes": nodes, **most}
 
     def _node_counts(self) -> list[int]:
+        if self._recipe.trainer.strategy == "diloco":
+            return []
         now = self._start.machines.nodes
         return [count for count in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, _MOST_NODES) if count > now]
 

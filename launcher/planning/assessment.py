@@ -13,6 +13,7 @@ from launcher.planning.memory import GIB, Choices, Task
 from launcher.planning.speed import hours
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.model import ALL_LINEAR
+from launcher.recipe.schema.recovery import replica_count, spare_nodes
 from launcher.support.errors import did_you_mean
 
 if TYPE_CHECKING:
@@ -45,6 +46,13 @@ class Assessment:
     @property
     def memory_name(self) -> str:
         return f"each {self.machines.node.gpu or 'GPU'}" if self.machines.on_gpu else "each process"
+
+    @property
+    def replicas(self) -> int:
+        """Copies of the model: DiLoCo's jobs, or else the groups that each hold all of it."""
+        if self.config.recipes.trainer.strategy == "diloco":
+            return self.config.recipes.diloco.replicas
+        return self.machines.ranks // self.choices.shard_size
 
     @property
     def problems(self) -> list[str]:
@@ -98,7 +106,8 @@ class Assessment:
     @property
     def usd_per_hour(self) -> float | None:
         price = self.machines.node.usd_per_hour
-        return None if price is None else price * self.machines.nodes
+        jobs = 1 if self.machines.free else replica_count(self.config.recipes)  # Local replicas share one machine.
+        return None if price is None else price * (self.machines.nodes + spare_nodes(self.config)) * jobs
 
     @property
     def usd(self) -> Range | None:

@@ -1,5 +1,6 @@
 """The nodes that a plan is for, and the memory that a job can really have on them."""
 
+import math
 import os
 import re
 import subprocess
@@ -11,6 +12,7 @@ import yaml
 
 from launcher.planning.hardware import Instance
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.recovery import replicas_here
 
 THIS_MACHINE = "local"
 _DRIVER_SHARE = 0.015  # Of a card's stated size: an 80 GiB H100 offers 79.2, a 40 GiB A100 39.4.
@@ -75,8 +77,8 @@ def free_host_gib() -> float:
     return float(free / 2**30)
 
 
-def _visible_gpus() -> list[tuple[str, int | None]]:
-    """Names and free MiB, in the order that CUDA_VISIBLE_DEVICES gives them."""
+def visible_gpus() -> list[tuple[str, str, int | None]]:
+    """UUIDs, names and free MiB, in the order that CUDA_VISIBLE_DEVICES gives them."""
     query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.free", "--format=csv,noheader,nounits"]
     try:
         lines = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
@@ -86,22 +88,24 @@ def _visible_gpus() -> list[tuple[str, int | None]]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         wanted = [word.strip() for word in visible.split(",") if word.strip()]
         rows = [row for word in wanted for row in rows if word == row[0] or (word[:4] == "GPU-" and word in row[1])]
-    return [(name, int(free) if free.isdigit() else None) for _, _, name, free in rows]
+    return [(uuid, name, int(free) if free.isdigit() else None) for _, uuid, name, free in rows]
 
 
 def this_machine(config: Config) -> Instance:
-    """With the memory that is free now. Of `hardware`, only the price and the speed apply."""
-    gpus, devices = _visible_gpus(), config.recipes.trainer.devices
-    free = [mib for _, mib in (gpus if devices == "auto" else gpus[:devices]) if mib is not None]
-    name, price = gpus[0][0] if gpus else None, config.hardware.usd_per_hour
+    """One job's share, with the memory that is free now. Of `hardware`, only the price and the speed apply."""
+    gpus, devices, jobs = visible_gpus(), config.recipes.trainer.devices, replicas_here(config.recipes)
+    in_use = gpus if devices == "auto" or jobs > 1 else gpus[:devices]
+    jobs_a_gpu = math.ceil(jobs / max(len(gpus), 1))
+    name, price = gpus[0][1] if gpus else None, config.hardware.usd_per_hour
+    cpus = os.cpu_count()
     return Instance(
         THIS_MACHINE,
-        gpu_count=len(gpus),
+        gpu_count=math.ceil(len(gpus) / jobs) if len(gpus) < jobs else len(gpus) // jobs,
         gpu=name,
-        gpu_memory_mib=min(free, default=None),
+        gpu_memory_mib=min((mib // jobs_a_gpu for *_, mib in in_use if mib is not None), default=None),
         bf16_tflops=config.hardware.bf16_tflops or gpu_named(name).bf16_tflops,
-        vcpus=os.cpu_count(),
-        host_ram_gib=free_host_gib(),
+        vcpus=cpus and max(cpus // jobs, 1),
+        host_ram_gib=free_host_gib() / jobs,
         usd_per_hour=price,
         price_basis=None if price is None else "hardware.usd_per_hour",
     )

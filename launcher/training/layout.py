@@ -3,7 +3,7 @@
 import os
 import resource
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -59,12 +59,16 @@ class Layout:
         self.shard_mesh: DeviceMesh | None = None
         self.checkpoint_mesh: DeviceMesh | None = None  # The same ranks on the host, for use in the background.
         self._replicas: Any = None
+        self._join()
+
+    def _join(self) -> None:
         if self.world_size > 1:
             self._start()
 
     def _start(self, **options: Any) -> None:
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, rank=self.rank, world_size=self.world_size, timeout=self._timeout, **options)
+        options.setdefault("timeout", self._timeout)
+        dist.init_process_group(backend, rank=self.rank, world_size=self.world_size, **options)
 
     def _own_group(self, groups: torch.Tensor, backend: str | None = None) -> Any:
         return dist.new_subgroups_by_enumeration(groups.tolist(), timeout=self._timeout, backend=backend)[0]
@@ -101,11 +105,14 @@ class Layout:
     def any(self, *flags: bool) -> list[bool]:
         return [bool(count) for count in self.gather(*flags).sum(dim=0)]
 
-    def from_first_rank(self, value: Value) -> Value:
+    def from_rank(self, rank: int, value: Value) -> Value:
         holder = [value]
         if self.world_size > 1:
-            dist.broadcast_object_list(holder, src=0, device=torch.device("cpu"))
+            dist.broadcast_object_list(holder, src=rank, device=torch.device("cpu"))
         return holder[0]
+
+    def from_first_rank(self, value: Value) -> Value:
+        return self.from_rank(0, value)
 
     def sum_over_replicas(self, tensors: Iterable[torch.Tensor]) -> None:
         """In place, once a step. So a replica may run any number of passes, or none, or fail in one."""
@@ -115,6 +122,10 @@ class Layout:
             if len(bucket) > 1:
                 for tensor, total in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
                     tensor.copy_(total.view_as(tensor))
+
+    def within_shard(self, collective: Callable[..., Any], *tensors: torch.Tensor, **options: Any) -> Any:
+        """Send one of FSDP's collectives. FSDP names the group that the model was sharded in."""
+        return collective(*tensors, **options)
 
     def peak_memory_gib(self) -> float:
         """Allocated on this GPU; on a CPU, the process's resident memory."""

@@ -17,7 +17,7 @@ from launcher.support.errors import Failure
 from launcher.training.checkpoints.saver import Saver
 from launcher.training.failures import Whereabouts
 from launcher.training.layout import Layout
-from launcher.training.metrics import Metrics
+from launcher.training.metrics import Rows
 from launcher.training.optimizer import Optimizer
 from launcher.training.passes import Halt, Interrupted
 from launcher.training.schedule import Schedule
@@ -37,12 +37,14 @@ class Loop:
     technique: Technique
     optimizer: Optimizer
     saver: Saver
-    metrics: Metrics | None  # On rank 0.
+    metrics: Rows | None  # On rank 0, and on any rank that may have to hand them on.
     where: Whereabouts
     stop_requested: Callable[[], bool]
     step: int = 0  # The last one that is done.
     seconds_ahead: float = 0.0  # Spent on passes before the loop began.
-    _skipped_in_a_row: int = 0
+    open_row: dict[str, Any] | None = None  # Of a step that has updated the weights, and is not yet in the metrics.
+    skipped_in_a_row: int = 0
+    probed: bool = False
 
     def run(self) -> bool:
         """Train from `step` on. Returns whether the run reached its end; either way, its state is saved."""
@@ -56,11 +58,16 @@ class Loop:
         return self.step == self.schedule.total_steps
 
     def _steps(self) -> None:
+        if self.open_row:
+            self._close_step(time.perf_counter() - self.open_row["seconds"])
         if self.step == self.schedule.total_steps:
             return
         started = time.perf_counter() - self.seconds_ahead  # That and the probe count in the first step.
-        self.where.phase = "probing memory"
-        self.technique.probe()
+        self.seconds_ahead = 0.0
+        if not self.probed:
+            self.where.phase = "probing memory"
+            self.technique.probe()
+            self.probed = True
         stop = self.layout.any(self.stop_requested())[0]
         while not stop and self.step < self.schedule.total_steps:
             self._take_step(started)
@@ -85,17 +92,27 @@ class Loop:
             self.optimizer.clear_gradients()
             if not finite:
                 break
-        self.step = step
+        row["seconds"] = time.perf_counter() - started
+        self.step, self.open_row = step, row if finite else row | {"skipped": True}
+        self._close_step(started)
+
+    def _close_step(self, started: float) -> None:
+        assert self.open_row
+        row = self.open_row
         cut_short = self._validate(row)
         row["seconds"] = time.perf_counter() - started
-        row["peak_memory_gib"] = float(self.layout.gather(self.layout.peak_memory_gib()).max())
-        if self.metrics:
-            self.metrics.add(row if finite else row | {"skipped": True})
-        self._skipped_in_a_row = 0 if finite else self._skipped_in_a_row + 1
-        if not finite:
-            self._report_skipped(indices)
+        self._write_row(row)
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if row.get("skipped") else 0
+        if self.skipped_in_a_row:
+            self._report_skipped(self.schedule.examples(self.step))
         if cut_short:
             raise cut_short
+
+    def _write_row(self, row: dict[str, Any]) -> None:
+        row["peak_memory_gib"] = float(self.layout.gather(self.layout.peak_memory_gib()).max())
+        if self.metrics:
+            self.metrics.add(row)
+        self.open_row = None
 
     def _validate(self, row: dict[str, Any]) -> Exception | None:
         """Returns what cut it short, if anything: the step is done all the same, and its row is still owed."""
@@ -112,10 +129,10 @@ class Loop:
         named += f" and {len(indices) - _EXAMPLES_TO_NAME} more" if len(indices) > _EXAMPLES_TO_NAME else ""
         logger.warning("Step %d is skipped: its loss or gradient is not finite. Its examples: %s.", self.step, named)
         nothing_learnt = self.step == self.schedule.total_steps and not self.optimizer.updates
-        if self._skipped_in_a_row >= self.recipe.training.max_skipped_steps or nothing_learnt:
+        if self.skipped_in_a_row >= self.recipe.training.max_skipped_steps or nothing_learnt:
             self.saver.wait()
             raise Failure(
-                f"{self._skipped_in_a_row} steps in a row had no finite loss or gradient, the last with {named}. "
+                f"{self.skipped_in_a_row} steps in a row had no finite loss or gradient, the last with {named}. "
                 "Check those examples, or lower recipes.training.learning_rate. Earlier checkpoints are kept."
             )
 
@@ -124,7 +141,7 @@ class Loop:
         self.optimizer.clear_gradients()
         last = self.step == self.schedule.total_steps
         # While steps fail the weights are suspect, and saving would push out the last good checkpoint.
-        if last or not self._skipped_in_a_row:
+        if last or not self.skipped_in_a_row:
             self.saver.save(self.step, self.metrics.text if self.metrics else "", weights_only=last)
         if wait:
             self.saver.wait()

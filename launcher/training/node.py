@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +13,15 @@ from launcher.planning.hardware import Instance
 from launcher.recipe.saved import read_saved
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.base import BUILTIN
+from launcher.recipe.schema.evaluation import Asked
+from launcher.recipe.schema.recovery import recovers_in_memory
 from launcher.runs.outputs import Outputs, Progress
 from launcher.support.errors import EXIT_STOPPED, Refusal
 from launcher.support.shipped import COLLECTION
 from launcher.training.failures import Whereabouts, report
 from launcher.training.signals import on_stop_signal
 from launcher.training.supervisors import become_hyperpodrun, is_only_node, run_elastic_agent
+from launcher.training.tracking.job_record import begin_job, end_job, record_data
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +40,17 @@ def _count_devices(config: Config) -> int:
 
 def _get_ready(config: Config, where: Whereabouts) -> None:
     """Slow work that must not run against a collective's time-out. Bad data is found before any weight is fetched."""
+    if Asked(config.recipes):
+        from launcher.training.evaluation.readiness import get_ready
+
+        get_ready(config, where)
+    if config.recipes.technique.name == "evaluate":
+        return
     where.phase = "reading the data"
     from launcher.data.prepare import prepare
 
     prepare(config)
+    record_data(config)
     where.phase = "fetching the model"
     from launcher.training.model.source import ModelSource
 
@@ -70,11 +81,18 @@ def _run(config: Config, recipe_file: Path, supervisor: str, where: Whereabouts)
         status = run_elastic_agent(config, devices, program)
         Outputs.of(config).write_progress(Progress("stopped" if status else "finished"))
         return status
-    if devices > 1 or not is_only_node():
+    recovers = recovers_in_memory(config.recipes)
+    if not recovers and (devices > 1 or not is_only_node()):
         return run_elastic_agent(config, devices, program)
-    # A lone worker needs no supervisor, and this process has loaded the libraries already.
     stop = threading.Event()
     on_stop_signal(stop.set)
+    if recovers:
+        from launcher.training.recovery.keeper import Keeper
+        from launcher.training.recovery.processes import Interpreters
+
+        with closing(Interpreters(recipe_file, config.recipes.checkpointless.warm_spare)) as interpreters:
+            return Keeper(config, devices, interpreters.start, stop).run()
+    # A lone worker needs no supervisor, and this process has loaded the libraries already.
     from launcher.training.layout import Place
     from launcher.training.worker import work
 
@@ -88,6 +106,7 @@ def run_node(recipe_file: Path, supervisor: str) -> int:
     config = read_saved(recipe_file)
     outputs, where = Outputs.of(config), Whereabouts("starting")
     try:
+        begin_job(recipe_file, supervisor)
         outputs.failure_file.unlink(missing_ok=True)
         status = _run(config, recipe_file, supervisor, where)
     except SystemExit as stopped:  # A signal came before there was anything to save.
@@ -100,5 +119,6 @@ def run_node(recipe_file: Path, supervisor: str) -> int:
         status = report(outputs, where, error)
     if status not in (0, EXIT_STOPPED) and (progress := outputs.progress()) and progress.state != "finished":
         outputs.write_progress(replace(progress, state="failed"))
+    end_job(config, status)
     sys.stdout.flush()
     return status

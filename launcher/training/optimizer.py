@@ -21,6 +21,7 @@ class Optimizer:
     def __init__(self, parameters: Mapping[str, nn.Parameter], training: Training, layout: Layout) -> None:
         self.parameters, self._layout, self._max_norm = parameters, layout, training.max_grad_norm
         self.updates = 0
+        self.has_whole_gradient = False  # The sum over the replicas is complete, and not yet cleared.
         # Plain tensors over the same memory: fused and 8-bit kernels take those, and not DTensors.
         self._parts = {name: local(weight) for name, weight in parameters.items()}
         groups = [
@@ -49,7 +50,16 @@ class Optimizer:
         for state in self._inner.state.values():
             state["step"] = state["step"] * 0 + updates  # A tensor in torch, a number in bitsandbytes.
 
+    def tensors(self) -> list[torch.Tensor]:
+        """This rank's weights and moments as they are stored, in the same order on every replica."""
+        found = [local(weight) for weight in self.parameters.values()]
+        for part in self._parts.values():
+            state = self._inner.state.get(part, {})
+            found += [value for name, value in sorted(state.items()) if name != "step" and torch.is_tensor(value)]
+        return [tensor for tensor in found if tensor.numel()]
+
     def clear_gradients(self) -> None:
+        self.has_whole_gradient = False
         for name, weight in self.parameters.items():
             weight.grad = self._parts[name].grad = None
 
@@ -63,6 +73,8 @@ class Optimizer:
             gradients.append(part.grad)
         self._layout.sum_over_replicas(gradients)
         own = float(torch.nn.utils.get_total_norm(gradients))
+        # A rank that passes this gather knows that every other one has its whole gradient too.
+        self.has_whole_gradient = True
         return math.sqrt(self._layout.gather(own * own)[: self._layout.shard_size].sum())
 
     def update(self, learning_rate: float, gradient_norm: float) -> None:

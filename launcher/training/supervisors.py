@@ -13,14 +13,14 @@ from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, EXIT_STOPPED, Ref
 from launcher.training.failures import Whereabouts, record
 from launcher.training.signals import on_stop_signal
 
-_SECONDS_TO_SAVE = 110  # SageMaker kills the job 120 s after its SIGTERM.
+SECONDS_TO_SAVE = 110  # SageMaker kills the job 120 s after its SIGTERM.
 
 
 def is_only_node() -> bool:
     return os.environ.get("PET_NNODES", "1") in ("1", "1:1")
 
 
-def _status_after(outputs: Outputs, exit_codes: dict[int, int]) -> int:
+def status_after(outputs: Outputs, exit_codes: dict[int, int]) -> int:
     """The node's exit status, from those of its workers that did not succeed, by rank."""
     for rank, code in exit_codes.items():
         if code < 0 and -code != signal.SIGTERM:
@@ -52,7 +52,7 @@ def run_elastic_agent(config: Config, devices: int, program: Sequence[str]) -> i
     if policy.is_elastic:  # With the store shared, a node that joins crashes the agents.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     os.environ.setdefault("PET_MASTER_PORT", "29500")
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
     launch_config, command, arguments = config_from_args(get_args_parser().parse_args([*options, *program]))
     launch_config.signals_to_handle = "SIGQUIT"  # torch's own handler gives up on the workers at a second signal.
     # Another node, the one that holds the store included, may still be tokenising or downloading.
@@ -72,10 +72,10 @@ def run_elastic_agent(config: Config, devices: int, program: Sequence[str]) -> i
         elastic_launch(launch_config, command)(*arguments)
     except SignalException:
         progress = outputs.progress()
-        return 0 if progress and progress.state == "finished" else _status_after(outputs, {})
+        return 0 if progress and progress.state == "finished" else status_after(outputs, {})
     except ChildFailedError as error:
         in_order = sorted(error.failures.items(), key=lambda entry: entry[1].timestamp)
-        return _status_after(outputs, {rank: failure.exitcode for rank, failure in in_order})
+        return status_after(outputs, {rank: failure.exitcode for rank, failure in in_order})
     return 0
 
 
@@ -84,5 +84,5 @@ def become_hyperpodrun(devices: int, program: Sequence[str]) -> NoReturn:
     if shutil.which("hyperpodrun") is None:
         raise Refusal("hyperpodrun is not installed. Add hyperpod-elastic-agent to the image.")
     options = [f"--nnodes={os.environ.get('NNODES', '1')}", f"--nproc-per-node={devices}"]
-    options += ["--shutdown-signal=SIGTERM", f"--shutdown-timeout={_SECONDS_TO_SAVE}"]
+    options += ["--shutdown-signal=SIGTERM", f"--shutdown-timeout={SECONDS_TO_SAVE}"]
     os.execvp("hyperpodrun", ["hyperpodrun", *options, *program])

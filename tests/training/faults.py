@@ -105,9 +105,9 @@ def limit_memory(spare_mib, rank):
 
 
 def report_memory_of_loading(path, rank):
-    from launcher.training import job
+    from launcher.training import trainer
 
-    build = job.build_model
+    build = trainer.build_model
 
     def measured(*arguments):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -117,4 +117,4 @@ def report_memory_of_loading(path, rank):
         )
         os._exit(0)
 
-    job.build_model = measured
+    trainer.build_model = measured

@@ -14,11 +14,11 @@ from launcher.recipe.saved import saved_text
 from launcher.runs.folder import RunFolder
 from tests.support.helpers import free_port
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.training.warm_up"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.training.warm_up"])
 
 
-def _worker(folder, rank, processes, environment, fault):
+def run_worker(folder, rank, processes, environment, fault):
     from launcher.training.layout import Place
     from launcher.training.signals import on_stop_signal
     from launcher.training.worker import work
@@ -76,7 +76,8 @@ def train(path, overrides, processes=1, fault=None):
     folder.outputs().failure_file.unlink(missing_ok=True)
     environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     workers = [
-        _FORKS.Process(target=_worker, args=(folder, rank, processes, environment, fault)) for rank in range(processes)
+        FORKS.Process(target=run_worker, args=(folder, rank, processes, environment, fault))
+        for rank in range(processes)
     ]
     for worker in workers:
         worker.start()

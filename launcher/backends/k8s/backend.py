@@ -19,6 +19,8 @@ from launcher.backends.k8s.storage import check_storage, is_mounted, storage_of
 from launcher.backends.log_files import read_lines
 from launcher.backends.programs import require_program, run_program
 from launcher.backends.protocol import Backend, State, Status, Submitted
+from launcher.recipe.saved import changed
+from launcher.recipe.schema import Config
 from launcher.recipe.schema.cluster import K8s
 from launcher.runs.folder import JobRecord, RunFolder
 from launcher.support.errors import Failure, Refusal
@@ -35,10 +37,6 @@ def _cluster(job: Job) -> K8s:
     return job.config.cluster
 
 
-def _api(record: JobRecord) -> JobApi:
-    return JobApi(**record.details["place"])
-
-
 def _kept_log(folder: RunFolder, record: JobRecord) -> Path:
     return folder.logs_dir / f"{record.id}.log"
 
@@ -53,7 +51,7 @@ def _keep_log(api: JobApi, folder: RunFolder, record: JobRecord) -> None:
         write_atomically(_kept_log(folder, record), "\n".join([*lines, ""]))
 
 
-def _uninstall(api: JobApi) -> None:
+def uninstall(api: JobApi) -> None:
     run_program("helm", "uninstall", api.name, "--ignore-not-found", *api.options("--kube-context"))
     with suppress(ApiFailure):  # Its owner is gone, so Kubernetes deletes it in any case.
         api.core("delete_namespaced_secret", api.name)
@@ -86,11 +84,26 @@ def _check_texts(job: Job, cluster: K8s) -> None:
 
 
 class K8sBackend(Backend):
+    def api_of(self, record: JobRecord) -> JobApi:
+        return JobApi(**record.details["place"])
+
+    def complete(self, config: Config) -> Config:
+        cluster = config.cluster
+        if isinstance(cluster, K8s) and cluster.use_hyperpod_pytorch_job and config.recipes.checkpointless.enabled:
+            logger.warning(
+                "recipes.checkpointless.enabled has no effect: HyperPod's operator restarts every worker after a "
+                "fault, from the last checkpoint. To keep them alive, set cluster.use_hyperpod_pytorch_job=false."
+            )
+            return changed(config, {"recipes.checkpointless.enabled": False})
+        return config
+
     def preflight(self, job: Job) -> Job:
         cluster, image = _cluster(job), job.config.container
         job, storage = check_image(job), storage_of(job, cluster)
         check_storage(job, cluster, storage)
         _check_texts(job, cluster)
+        if job.config.recipes.checkpointless.enabled and cluster.restartPolicy == "Never":
+            logger.warning("cluster.restartPolicy=Never replaces no pod, so the loss of a node ends the job.")
         if image is None:
             job.refuse_unless_dry(f"container: pods need an image with Python and torch, such as {FITTING_IMAGE}.")
         elif cluster.use_hyperpod_pytorch_job and (torch_version_of(image) or (0, 0)) >= _TOO_NEW_FOR_HYPERPOD:
@@ -126,8 +139,8 @@ class K8sBackend(Backend):
         if (earlier := job.earlier) and earlier.backend == "k8s":
             try:
                 if job.folder.record() == earlier:  # Else `fresh` has set its folder aside.
-                    _keep_log(_api(earlier), job.folder, earlier)
-                _uninstall(_api(earlier))
+                    _keep_log(self.api_of(earlier), job.folder, earlier)
+                uninstall(self.api_of(earlier))
             except (Failure, Refusal) as error:
                 logger.warning("The earlier job %s could not be removed: %s", earlier.id, error)
         try:
@@ -144,7 +157,7 @@ class K8sBackend(Backend):
         except Failure as failure:
             if "still in use" not in str(failure):  # Then the release is not ours to remove.
                 with suppress(Failure):
-                    _uninstall(api)
+                    uninstall(api)
             raise
         outputs = job.looked_up["storage"].outputs
         details = {"place": asdict(api), "outputs": outputs, "on_volume": is_mounted(_cluster(job), outputs)}
@@ -154,7 +167,7 @@ class K8sBackend(Backend):
         kept = read_json(_ending_file(folder, record))
         if kept:
             return Status(State(kept["state"]), kept["reason"])
-        api = _api(record)
+        api = self.api_of(record)
         job, pods = api.job(), api.pods()
         if job is None:
             if any(pod["status"].get("phase") == "Running" for pod in pods):
@@ -168,7 +181,7 @@ class K8sBackend(Backend):
         return status
 
     def logs(self, folder: RunFolder, record: JobRecord, *, follow: bool) -> Iterator[str]:
-        api, kept = _api(record), _kept_log(folder, record)
+        api, kept = self.api_of(record), _kept_log(folder, record)
         if not follow:
             earlier = sorted(set(folder.logs_dir.glob("*.log")) - {kept}, key=lambda path: path.stat().st_mtime)
             yield from read_lines(dict.fromkeys(earlier, 0))
@@ -180,12 +193,12 @@ class K8sBackend(Backend):
     def cancel(self, folder: RunFolder, record: JobRecord) -> None:
         # Not `suspend`, which Kueue would undo. Deleted pods get SIGTERM and two minutes.
         if self.status(folder, record).state.is_active:
-            api = _api(record)
+            api = self.api_of(record)
             with suppress(OSError, ApiFailure):
                 _keep_log(api, folder, record)
-            _uninstall(api)
+            uninstall(api)
 
     def fetch(self, folder: RunFolder, record: JobRecord) -> None:
         if not record.details["on_volume"]:
             raise Failure(f"The job wrote to {record.details['outputs']}, which is on no volume, so it cannot be read.")
-        fetch_from_volume(_api(record), folder, record.details["outputs"])
+        fetch_from_volume(self.api_of(record), folder, record.details["outputs"])

@@ -23,25 +23,25 @@ _INSTANCE_LABEL = "node.kubernetes.io/instance-type"
 _PLACEHOLDER_IMAGE = "<container>"
 
 
-class _QuotingDumper(yaml.SafeDumper):
+class QuotingDumper(yaml.SafeDumper):
     """Helm reads `y` and `1e3` as a truth value and a number, which PyYAML would not think to quote."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
 
 
-_QuotingDumper.add_representer(str, _QuotingDumper.represent_str)
+QuotingDumper.add_representer(str, QuotingDumper.represent_str)
 
 
-def _unexpanded(value: str) -> str:
+def unexpanded(value: str) -> str:
     """In a variable's value, the kubelet replaces `$(NAME)`, and reads `$$` as `$`."""
     return re.sub(r"\$(?=[$(])", "$$", value)
 
 
-def _node_affinity(job: Job, cluster: K8s) -> dict[str, Any]:
-    selector, instance = cluster.label_selector, job.plan.instance.name
+def _node_affinity(cluster: K8s, instance: str | None) -> dict[str, Any]:
+    selector = cluster.label_selector
     required = dict(selector.required)
-    if job.config.instance_type and instance in instance_catalog():
+    if instance:
         required.setdefault(_INSTANCE_LABEL, [instance, f"ml.{instance}"])  # EKS's spelling, and HyperPod's.
 
     def term(labels: dict[str, list[str]]) -> dict[str, Any]:
@@ -59,9 +59,10 @@ def _node_affinity(job: Job, cluster: K8s) -> dict[str, Any]:
     return affinity
 
 
-def _pod_fields(job: Job, cluster: K8s) -> dict[str, Any]:
-    affinity = _node_affinity(job, cluster)
-    gpu_taint = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}] if job.gpus else []
+def pod_fields(cluster: K8s, *, instance_type: str | None, gpus: int) -> dict[str, Any]:
+    """`instance_type` is without `ml.`."""
+    affinity = _node_affinity(cluster, instance_type)
+    gpu_taint = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}] if gpus else []
     fields = {
         "serviceAccountName": cluster.service_account_name,
         "priorityClassName": cluster.priority_class_name,
@@ -100,6 +101,8 @@ def values_of(job: Job, cluster: K8s) -> dict[str, Any]:
     layout = {"NNODES": str(nodes), "NPROC_PER_NODE": str(job.plan.devices)} if hyperpod else {}
     devices = {"nvidia.com/gpu": job.gpus, "vpc.amazonaws.com/efa": job.efa_devices}
     elastic = {"minNodes": fewest, "maxNodes": most, "maxRestarts": recipe.elastic_policy.max_restarts}
+    instance = job.plan.instance.name
+    known_instance = job.config.instance_type and instance in instance_catalog()
     queue = {QUEUE_LABEL: cluster.queue_name} if cluster.queue_name else {}
     return {
         "name": name,
@@ -117,11 +120,11 @@ def values_of(job: Job, cluster: K8s) -> dict[str, Any]:
         "pullPolicy": cluster.pullPolicy,
         "jobFolder": JOB_FOLDER,
         "command": ["python3", f"{JOB_FOLDER}/{START_SCRIPT}"],
-        "env": [{"name": key, "value": _unexpanded(value)} for key, value in (layout | job.variables).items()],
+        "env": [{"name": key, "value": unexpanded(value)} for key, value in (layout | job.variables).items()],
         "secretVariables": list(job.secret_names),
         "devices": {resource: count for resource, count in devices.items() if count},
         "lockMemory": job.efa_devices > 0,
-        "pod": _pod_fields(job, cluster),
+        "pod": pod_fields(cluster, instance_type=instance if known_instance else None, gpus=job.gpus),
         **_volumes(cluster),
     }
 
@@ -145,7 +148,7 @@ def render(job: Job, cluster: K8s, storage: Storage) -> Files:
     values = values_of(job, cluster) | {"files": [{"key": key, "path": path} for key, path in paths.items()]}
     source = TEMPLATES / CHART
     chart: Files = {str(p.relative_to(source)): p.read_text() for p in sorted(source.rglob("*")) if p.is_file()}
-    chart["values.yaml"] = yaml.dump(values, Dumper=_QuotingDumper, sort_keys=False, width=2**20)
+    chart["values.yaml"] = yaml.dump(values, Dumper=QuotingDumper, sort_keys=False, width=2**20)
     return inside(CHART, chart | inside("files", files))
 
 

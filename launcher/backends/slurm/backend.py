@@ -17,6 +17,7 @@ from launcher.backends.slurm import containers, scripts
 from launcher.recipe.saved import changed
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.cluster import Slurm
+from launcher.recipe.schema.recovery import spare_nodes
 from launcher.runs.folder import JobRecord, RunFolder
 from launcher.support.errors import EXIT_STOPPED, Failure, Refusal
 
@@ -56,6 +57,8 @@ def _check_settings(job: Job, cluster: Slurm) -> None:
             f"cluster.time_limit: {limit} leaves no time to train, as the job is told to stop up to "
             f"{cluster.signal_delay_s + 60} seconds before it. Raise it, or lower cluster.signal_delay_s."
         )
+    if cluster.spare_nodes and not spare_nodes(job.config):
+        logger.warning("cluster.spare_nodes has no effect: it needs recipes.checkpointless.enabled and several nodes.")
     runtime, docker = containers.runtime(job, cluster), cluster.slurm_docker_cfg
     if not runtime and (cluster.container_mounts or docker.post_launch_commands):
         logger.warning("cluster.container_mounts and post_launch_commands have no effect: container is not set.")

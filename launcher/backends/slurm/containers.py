@@ -7,10 +7,12 @@ from pathlib import Path
 from launcher.backends.inputs import is_within, local_inputs
 from launcher.backends.job import Job
 from launcher.recipe.schema.cluster import Slurm
+from launcher.recipe.schema.recovery import replaces_nodes
 from launcher.support.errors import Refusal
 from launcher.support.s3 import is_s3
 
 _PLACE_VARIABLES = ("PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT", "SLURM_JOB_ID")
+_RECOVERY_VARIABLES = ("HYPERLAUNCH_FIRST_NODE_FILE", "HYPERLAUNCH_REPLACEMENT")
 
 
 def runtime(job: Job, cluster: Slurm) -> str | None:
@@ -28,8 +30,10 @@ def split_arguments(items: list[str], key: str) -> list[str]:
 
 
 def output_folders(job: Job) -> list[str]:
-    manager = job.config.recipes.exp_manager
-    return [folder for folder in (manager.exp_dir, manager.checkpoint_dir) if folder and not is_s3(folder)]
+    recipe = job.config.recipes
+    store = recipe.diloco.store if recipe.trainer.strategy == "diloco" else None
+    folders = recipe.exp_manager.exp_dir, recipe.exp_manager.checkpoint_dir, store
+    return [folder for folder in folders if folder and not is_s3(folder)]
 
 
 def _mounts(job: Job, cluster: Slurm) -> list[str]:
@@ -55,7 +59,8 @@ def pyxis_arguments(job: Job, cluster: Slurm) -> list[str]:
 
 def docker_arguments(job: Job, cluster: Slurm) -> list[str]:
     # A name alone passes the variable's value on, so that no secret stands in a command line.
-    names = [*_PLACE_VARIABLES, *job.variables, *job.secret_names]
+    recovery = _RECOVERY_VARIABLES if replaces_nodes(job.config.recipes) else ()
+    names = [*_PLACE_VARIABLES, *recovery, *job.variables, *job.secret_names]
     return [
         *("--rm", "--init", "--network=host", "--ipc=host", "--ulimit=memlock=-1", "--entrypoint="),
         *(f"--env={name}" for name in names),

@@ -1,4 +1,4 @@
-"""The two scripts of a Slurm job: job.sbatch on the first node, and node.sh on each."""
+"""The scripts of a Slurm job: job.sbatch on the first node, and node.sh on each."""
 
 import re
 import shlex
@@ -13,12 +13,14 @@ from launcher.backends.log_files import log_file
 from launcher.backends.slurm import containers
 from launcher.recipe.schema.base import absolute
 from launcher.recipe.schema.cluster import Slurm
+from launcher.recipe.schema.recovery import replaces_nodes, spare_nodes
 from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import Outputs
 from launcher.support.errors import EXIT_STOPPED
 from launcher.support.shipped import TEMPLATES
 
 BATCH_SCRIPT = "job.sbatch"
+_KEEP_SCRIPT = "keep_nodes.sh"
 _CPUS_FOR_EACH_PROCESS = 4
 
 
@@ -42,7 +44,7 @@ def _file_pattern(path: Path) -> str:
 
 
 def sbatch_options(job: Job, cluster: Slurm) -> list[str]:
-    fewest, most = job.config.recipes.node_range
+    fewest, most = (count + spare_nodes(job.config) for count in job.config.recipes.node_range)
     gpus = job.looked_up.get("gpus", job.gpus) if cluster.gpus_per_node == "auto" else cluster.gpus_per_node
     shared_cpus = None if cluster.exclusive else _CPUS_FOR_EACH_PROCESS * job.plan.devices
     valued = {
@@ -64,6 +66,7 @@ def sbatch_options(job: Job, cluster: Slurm) -> list[str]:
     return [
         *(f"--{name}={value}" for name, value in valued.items() if value is not None),
         *(["--exclusive"] if cluster.exclusive else []),
+        *(["--no-kill"] if replaces_nodes(job.config.recipes) else []),
         "--requeue",
     ]
 
@@ -98,16 +101,23 @@ def render(job: Job, cluster: Slurm) -> Files:
     start = [_python(job, cluster), str(job.folder.launch_dir / "job" / START_SCRIPT)]
     if runtime and (commands := cluster.slurm_docker_cfg.post_launch_commands):
         start = ["bash", "-ec", "\n".join([*commands, 'exec "$@"']), "bash", *start]
+    recipe = job.config.recipes
+    replaces = replaces_nodes(recipe)
     values = {
         "directives": [*map(_directive, filter(fits_a_directive, sbatch_options(job, cluster))), *cluster.sbatch_args],
         "srun_arguments": [*(containers.pyxis_arguments(job, cluster) if runtime == "pyxis" else []), *srun_arguments],
-        "adds_auto_resume": not any(argument.startswith("--auto-resume") for argument in srun_arguments),
+        "adds_auto_resume": not replaces and not any(each.startswith("--auto-resume") for each in srun_arguments),
         "docker_arguments": containers.docker_arguments(job, cluster) if runtime == "docker" else [],
         "uses_gpus": job.gpus > 0,
         "uses_efa": job.efa_devices > 0,
         "output_folders": containers.output_folders(job),
         "exit_file_start": exit_file(job.folder, ""),
         "node_script": job.folder.launch_dir / "node.sh",
+        "keep_script": job.folder.launch_dir / _KEEP_SCRIPT,
+        "replaces_nodes": replaces,
+        "nodes": recipe.trainer.num_nodes,
+        "max_recoveries": recipe.checkpointless.max_recoveries,
+        "container_key": "$SLURMD_NODENAME" if replaces else "$SLURM_PROCID",
         "stop_seconds": max(cluster.signal_delay_s * 4 // 5, 1),
         "max_requeues": cluster.max_requeues,
         "exit_stopped": EXIT_STOPPED,
@@ -121,5 +131,6 @@ def render(job: Job, cluster: Slurm) -> Files:
         keep_trailing_newline=True,
     )
     jinja.filters["quote"] = _shell_word
-    scripts: Files = {name: jinja.get_template(f"{name}.j2").render(values) for name in (BATCH_SCRIPT, "node.sh")}
+    names = (BATCH_SCRIPT, "node.sh", *([_KEEP_SCRIPT] if replaces else []))
+    scripts: Files = {name: jinja.get_template(f"{name}.j2").render(values) for name in names}
     return scripts | inside("job", job_files(job, job.config, outputs=str(Outputs.of(job.config).path)))

@@ -57,6 +57,8 @@ class Slurm(Remote):
     """How long before the time limit the job is told to save. It gets four fifths of this to stop, also on `cancel`."""
     max_requeues: NonNegativeInt = 20
     """How often a job that stopped on a signal goes back into the queue."""
+    spare_nodes: NonNegativeInt = 0
+    """Idle nodes in the allocation, which take a lost node's place under checkpointless recovery."""
     venv: str | None = None
     """The virtual environment that the nodes use. By default the launcher's own, or the container's Python."""
     container_runtime: Literal["auto", "pyxis", "docker"] = "auto"

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from launcher.recipe.schema.base import KEEPS_RESULT, Auto, Section, absolute
+from launcher.recipe.schema.tracking import Tracking
 from launcher.support.s3 import is_s3
 
 
@@ -44,7 +45,11 @@ class Training(Section):
     micro_batch_tokens: Annotated[PositiveInt | Auto, KEEPS_RESULT] = "auto"
     """The most tokens in one pass through the model. A longer example gets a pass of its own."""
     activation_checkpointing: Annotated[bool | Auto, KEEPS_RESULT] = "auto"
-    """Recompute each layer in the backward pass: less memory, more time."""
+    """Recompute layers in the backward pass: less memory, more time. `auto` takes only as many as memory demands."""
+    share_prefixes: Annotated[bool, KEEPS_RESULT] = True
+    """Compute once the tokens that the examples of a pass begin with, wherever that is exact."""
+    compile: Annotated[bool, KEEPS_RESULT] = False
+    """Run each block through `torch.compile`. It needs a C++ compiler, and adds to the start of every attempt."""
     cpu_offload: Annotated[bool | Auto, KEEPS_RESULT] = "auto"
     """Keep weights, gradients and optimizer state in host memory between uses. Implies sharding."""
     val_steps: Annotated[PositiveInt | None, KEEPS_RESULT] = None
@@ -66,8 +71,9 @@ class Trainer(Section):
     """Machines in the job."""
     devices: PositiveInt | Auto = "auto"
     """Processes on each node. `auto` is one for each GPU, or one on a CPU."""
-    strategy: Literal["auto", "ddp", "fsdp", "hsdp"] = "auto"
-    """Replicate the model, shard it over all processes, or shard it within groups that replicate each other."""
+    strategy: Literal["auto", "ddp", "fsdp", "hsdp", "diloco"] = "auto"
+    """Replicate the model, shard it over all processes, or shard it within groups that replicate each other.
+    `diloco` runs separate jobs that meet in a store; unlike the others, it changes the result."""
     shard_size: PositiveInt | Auto = "auto"
     """Processes in each `hsdp` group. `auto` is one node."""
     timeout_minutes: float = Field(default=30.0, gt=0)
@@ -77,7 +83,7 @@ class Trainer(Section):
         return {} if self.strategy == "hsdp" else {"shard_size": "the strategy is not hsdp"}
 
 
-class ExpManager(Section):
+class ExpManager(Tracking):
     exp_dir: str | None = None
     """Where the job writes metrics, checkpoints and the model. By default the run folder."""
     checkpoint_dir: str | None = None

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
 from launcher.training.checkpoints.storage import Damaged, Reader, Writer
-from launcher.training.checkpoints.stores import store_at
+from launcher.training.checkpoints.stores import Store, store_at
 
 WEIGHTS = "weights"
 # It means `no_dist`, which we ask for.
@@ -32,8 +32,8 @@ def _real_error() -> Iterator[None]:
 
 
 class Checkpoints:
-    def __init__(self, location: str) -> None:
-        self.location, self._store = location, store_at(location)
+    def __init__(self, location: str, store: Store | None = None) -> None:
+        self.location, self._store = location, store or store_at(location)
 
     def steps(self) -> list[int]:
         """Latest first, complete or not."""

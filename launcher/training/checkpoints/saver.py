@@ -19,6 +19,14 @@ from launcher.training.sharding import local
 logger = logging.getLogger(__name__)
 
 
+def as_part_of(weight: torch.Tensor, layout: Layout, part: torch.Tensor) -> torch.Tensor:
+    """A tensor in host memory, marked with its place in the whole weight."""
+    if not isinstance(weight, DTensor):
+        return part
+    mesh = layout.checkpoint_mesh
+    return DTensor.from_local(part, mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+
+
 class Saver:
     """Only what trains is saved. The position in the data and in the schedule follows from the step."""
 
@@ -27,25 +35,24 @@ class Saver:
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
         self._saved_step, self._saved_at = 0, time.monotonic()
-
-    def _as_part_of(self, weight: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
-        """A tensor in host memory, marked with its place in the whole weight."""
-        if not isinstance(weight, DTensor):
-            return part
-        mesh = self._layout.checkpoint_mesh
-        return DTensor.from_local(part, mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+        self._owed = False  # The last write failed, and the job has lived through that.
 
     def is_due(self, step: int) -> bool:
         if self._writing and self._writing.done():
             self.wait()  # So that a failed save is heard of now, and not at the next one.
         steps, seconds = self._settings.save_steps, self._settings.save_minutes * 60
-        return bool((steps and step % steps == 0) or (seconds and time.monotonic() - self._saved_at >= seconds))
+        overdue = seconds and time.monotonic() - self._saved_at >= seconds
+        return bool(self._owed or overdue or (steps and step % steps == 0))
+
+    def forget(self) -> None:
+        """Take the current step for unsaved: its weights were replaced, or a fault may have torn its checkpoint."""
+        self._saved_step = 0
 
     def save(self, step: int, metrics: str, *, weights_only: bool) -> None:
         """Returns once the state is copied to host memory. The first replica writes; the others are the same."""
         if step == self._saved_step:
             return
-        self._saved_step, self._saved_at = step, time.monotonic()
+        self._saved_step, self._saved_at, self._owed = step, time.monotonic(), False
         self.wait()
         if self._layout.rank >= self._layout.shard_size:
             return
@@ -53,7 +60,7 @@ class Saver:
         for name, weight in self._optimizer.parameters.items():
             for kind in (WEIGHTS,) if weights_only else (WEIGHTS, *MOMENTS):
                 part = local(weight) if kind == WEIGHTS else self._optimizer.moment(name, kind)
-                state[f"{kind}/{name}"] = self._as_part_of(weight, part.to("cpu", copy=True))
+                state[f"{kind}/{name}"] = as_part_of(weight, self._layout, part.to("cpu", copy=True))
         facts = {"step": step, "updates": self._optimizer.updates, "weights_only": weights_only}
         self._writing = self._thread.submit(self._write, state, facts, metrics)
 
@@ -76,12 +83,13 @@ class Saver:
     def wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
+            self._owed |= writing.exception() is not None
             writing.result()
 
     def _read(self, step: int) -> tuple[dict[str, torch.Tensor], dict[str, Any], str]:
         reader = self._checkpoints.open(step)
         state = {
-            f"{kind}/{name}": self._as_part_of(weight, torch.empty(local(weight).shape))
+            f"{kind}/{name}": as_part_of(weight, self._layout, torch.empty(local(weight).shape))
             for name, weight in self._optimizer.parameters.items()
             for kind in ((WEIGHTS,) if reader.manifest["weights_only"] else (WEIGHTS, *MOMENTS))
         }

@@ -2,6 +2,8 @@
 
 import io
 import shutil
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +15,9 @@ class Store(Protocol):
     location: str
 
     def write(self, name: str, content: bytes) -> None: ...
+
+    def create(self, name: str, content: bytes) -> None:
+        """Write a small file unless it exists. Of several writers at once, one wins."""
 
     def read(self, name: str) -> bytes:
         """Raises FileNotFoundError where there is none."""
@@ -28,6 +33,16 @@ class FolderStore:
 
     def write(self, name: str, content: bytes) -> None:
         write_atomically(self._path / name, content)
+
+    def create(self, name: str, content: bytes) -> None:
+        path = self._path / name
+        offer = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        write_atomically(offer, content)
+        try:
+            with suppress(FileExistsError):
+                path.hardlink_to(offer)  # Unlike a rename, this replaces nothing.
+        finally:
+            offer.unlink()
 
     def read(self, name: str) -> bytes:
         return (self._path / name).read_bytes()
@@ -46,6 +61,18 @@ class S3Store:
 
     def write(self, name: str, content: bytes) -> None:
         self._client.upload_fileobj(io.BytesIO(content), self._bucket, self._prefix + name)
+
+    def create(self, name: str, content: bytes) -> None:
+        while True:
+            try:
+                self._client.put_object(Bucket=self._bucket, Key=self._prefix + name, Body=content, IfNoneMatch="*")
+            except self._client.exceptions.ClientError as error:
+                code = error.response["Error"]["Code"]
+                if code == "ConditionalRequestConflict":  # Another write is under way, and may yet fail.
+                    continue
+                if code != "PreconditionFailed":
+                    raise
+            return
 
     def read(self, name: str) -> bytes:
         try:

@@ -1,0 +1,105 @@
+"""A run's files under its prefix.
+
+run.json              whose they are
+rounds/R.json         who was in round R. The first to write it decides, and it is never deleted
+replica-I/round.json  the round that replica I is working on
+replica-I/step-S/     its change in the round that ends at step S, as a checkpoint
+shared/step-S/        the shared weights and the outer momentum after that round, for a replica that is behind
+"""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from launcher.runs.replicas import OWNER_FILE, leftovers, require_own_store
+from launcher.support.files import versioned_json, without_version
+from launcher.training.checkpoints.library import Checkpoints
+from launcher.training.checkpoints.storage import Damaged
+from launcher.training.checkpoints.stores import Store, store_at
+
+Members = dict[int, dict[str, int]]  # By replica, the checksums of the files that count.
+
+
+class _Metered:
+    """A store that counts the bytes that it moves."""
+
+    def __init__(self, location: str) -> None:
+        self.location, self.bytes, self._store = location, 0, store_at(location)
+        self.folders, self.delete = self._store.folders, self._store.delete
+
+    def write(self, name: str, content: bytes) -> None:
+        self._store.write(name, content)
+        self.bytes += len(content)
+
+    def create(self, name: str, content: bytes) -> None:
+        self._store.create(name, content)
+        self.bytes += len(content)
+
+    def read(self, name: str) -> bytes:
+        content = self._store.read(name)
+        self.bytes += len(content)
+        return content
+
+
+def _document(store: Store, name: str) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError):
+        return without_version(json.loads(store.read(name)), f"{store.location}/{name}")
+    return None
+
+
+def claim_store(location: str, owner: dict[str, Any]) -> None:
+    """Refuses a prefix that holds anything of another run."""
+    store = store_at(location)
+    # Listed first: a replica of this run writes run.json before any folder.
+    folders = store.folders()
+    try:
+        content = store.read(OWNER_FILE)
+    except FileNotFoundError:
+        if folders:
+            raise leftovers(location, f"other files, such as {min(folders)}/") from None
+        store.create(OWNER_FILE, versioned_json(owner).encode())
+        content = store.read(OWNER_FILE)
+    require_own_store(location, content, owner)
+
+
+class Exchange:
+    def __init__(self, location: str, replicas: int) -> None:
+        self.location, self._root = location, _Metered(location)
+        self._replicas = [_Metered(f"{location}/replica-{number}") for number in range(replicas)]
+        self._shared = _Metered(f"{location}/shared")
+        self.changes = [Checkpoints(store.location, store) for store in self._replicas]
+        self.shared = Checkpoints(self._shared.location, self._shared)
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(store.bytes for store in (self._root, self._shared, *self._replicas))
+
+    def announce(self, replica: int, round_number: int) -> None:
+        self._replicas[replica].write("round.json", versioned_json({"round": round_number}).encode())
+
+    def is_working_on(self, replica: int, round_number: int) -> bool:
+        return _document(self._replicas[replica], "round.json") == {"round": round_number}
+
+    def has_delivered(self, replica: int, step: int) -> bool:
+        with suppress(Damaged):
+            return bool(self.changes[replica].open(step))
+        return False
+
+    def members(self, round_number: int) -> Members | None:
+        """None while the round is open."""
+        decision = _document(self._root, f"rounds/{round_number}.json")
+        return decision and {int(replica): checksums for replica, checksums in decision["members"].items()}
+
+    def decide(self, round_number: int, proposal: Members) -> Members:
+        """Returns the decision that stands, which may be another replica's."""
+        self._root.create(f"rounds/{round_number}.json", versioned_json({"members": proposal}).encode())
+        members = self.members(round_number)
+        assert members
+        return members
+
+    def clean_up(self, step: int, *, last: bool) -> None:
+        """Once the shared state of `step` is complete. That round's changes stay a round longer, for slow readers."""
+        for checkpoints in (self.shared, *self.changes):
+            for saved in checkpoints.steps():
+                if saved < step or (last and checkpoints is not self.shared):
+                    checkpoints.delete(saved)

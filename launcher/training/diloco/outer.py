@@ -1,0 +1,74 @@
+"""The weights that all replicas share, and the outer step on them. Each rank holds its own part, on the host."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from launcher.recipe.schema.recovery import Diloco
+from launcher.training.checkpoints.library import WEIGHTS, Checkpoints
+from launcher.training.checkpoints.saver import as_part_of
+from launcher.training.checkpoints.storage import Reader
+from launcher.training.layout import Layout
+from launcher.training.optimizer import Optimizer
+from launcher.training.sharding import local
+
+Tensors = dict[str, torch.Tensor]
+CHANGE, MOMENTUM = "change", "momentum"
+
+
+class Outer:
+    """Built while the model has its starting weights. Of a node's copies of the model, only the first takes part."""
+
+    def __init__(self, optimizer: Optimizer, layout: Layout, settings: Diloco) -> None:
+        self._parameters, self._layout, self._settings = optimizer.parameters, layout, settings
+        own = optimizer.parameters if layout.rank < layout.shard_size else {}
+        self.weights = {name: local(weight).to("cpu", copy=True) for name, weight in own.items()}
+        self.momentum = self.zeros() if settings.outer_momentum else {}
+
+    def zeros(self) -> Tensors:
+        return {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
+
+    def change(self) -> Tensors:
+        """Pointing against the inner steps, as a gradient would."""
+        return {name: weight - local(self._parameters[name]).cpu() for name, weight in self.weights.items()}
+
+    def step(self, total_change: Tensors, replicas: int) -> None:
+        """SGD with Nesterov momentum. One rounding for each operation, so that any two machines get the same bits."""
+        rate, decay = self._settings.outer_learning_rate, self._settings.outer_momentum
+        for name, weight in self.weights.items():
+            direction = total_change[name].mul_(1 / replicas)
+            if decay:
+                direction += self.momentum[name].mul_(decay).add_(direction) * decay
+            weight -= direction.mul_(rate)
+
+    def put_into_model(self) -> None:
+        parts = {name: local(weight) for name, weight in self._parameters.items()}
+        for name, part in parts.items():
+            part.copy_(self.weights[name]) if self.weights else part.zero_()
+        self._layout.sum_over_replicas(parts.values())
+
+    def _as_state(self, kinds: dict[str, Tensors]) -> Tensors:
+        return {
+            f"{kind}/{name}": as_part_of(self._parameters[name], self._layout, tensor)
+            for kind, tensors in kinds.items()
+            for name, tensor in tensors.items()
+        }
+
+    def write(self, to: Checkpoints, kinds: dict[str, Tensors], facts: dict[str, Any], metrics: str) -> None:
+        mesh = self._layout.checkpoint_mesh
+        if self.weights:
+            to.write(self._as_state(kinds), facts, metrics, self._layout.rank, mesh.get_group() if mesh else None)
+
+    def read(self, source: Checkpoints, reader: Reader, kinds: Iterable[str]) -> dict[str, Tensors]:
+        found = {kind: self.zeros() for kind in kinds}
+        if self.weights:
+            source.read_into(reader, self._as_state(found))
+        return found
+
+    @property
+    def state(self) -> dict[str, Tensors]:
+        return {WEIGHTS: self.weights} | ({MOMENTUM: self.momentum} if self._settings.outer_momentum else {})
+
+    def set_state(self, state: dict[str, Tensors]) -> None:
+        self.weights, self.momentum = state[WEIGHTS], state.get(MOMENTUM, {})

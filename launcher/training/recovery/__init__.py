@@ -1,0 +1,1 @@
+"""Checkpointless recovery: healthy workers outlive a fault, and hand their state to the replacement."""

@@ -1,0 +1,152 @@
+"""A layout whose groups are formed anew after each fault."""
+
+import os
+import queue
+import time
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from launcher.training.layout import Layout, Place
+from launcher.training.passes import is_out_of_memory
+from launcher.training.recovery.generation import Broken, Generation
+from launcher.training.recovery.meeting import COORDINATOR, address_of
+from launcher.training.recovery.wire import Line, Message
+
+_POLL_SECONDS = 0.1
+
+
+class Over(Exception):
+    """The group finished its work without this worker, which came as a replacement."""
+
+    def __init__(self, state: str) -> None:
+        self.state = state
+
+
+class Deserted(Exception):
+    """The others did not all come: this worker was told to stop, or has waited long enough."""
+
+
+class ReformingLayout(Layout):
+    def __init__(self, place: Place, timeout: timedelta, hang_seconds: float) -> None:
+        # The coordinator finds a stall first, and can tell who is to blame.
+        super().__init__(place, 2 * timeout)
+        self._patience, self._forming_timeout = timeout.total_seconds(), timedelta(seconds=hang_seconds)
+        self._coordinator = os.environ[COORDINATOR]
+        self._answers: queue.SimpleQueue[Generation | Message] = queue.SimpleQueue()
+        self._generation = self._latest = Generation(0)  # The latter may not have reached the main thread yet.
+        self._store: dist.TCPStore | None = None
+        self._collectives = 0
+        self.is_training = False  # Then the coordinator expects progress.
+        self.spoilt_a_pass = False
+        hello = {"rank": self.rank, "pid": os.getpid()}
+        self._line = Line(self._coordinator, hang_seconds, hello, self._hear, self._beat)
+
+    def _join(self) -> None:
+        """Left to `answer_roll_call`."""
+
+    def _beat(self) -> Message:
+        return {"progress": self._collectives if self.is_training else None}
+
+    def _hear(self, message: Message) -> None:
+        if message["kind"] == "go":
+            self._line.stand_down()
+            self._latest = Generation(message["port"])
+            self._answers.put(self._latest)
+        elif message["kind"] in ("broken", "lost"):
+            self._latest.cut()
+            self._answers.put(message)
+        elif message["kind"] == "over":
+            self._answers.put(message)
+
+    @property
+    def is_broken(self) -> bool:
+        return self._generation.is_broken
+
+    def answer_roll_call(self, stop_requested: Callable[[], bool]) -> None:
+        """Wait for a worker of every rank, and form the group of them all."""
+        if self.rank == 0:
+            self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self._line.stand("ready", port=self._store and self._store.port)
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                answer = self._answers.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                if stop_requested() or time.monotonic() > deadline:
+                    raise Deserted from None
+                continue
+            if isinstance(answer, Generation):
+                break
+            if answer["kind"] == "over":
+                raise Over(answer["state"])
+        self._generation = answer
+        with answer.forming():
+            # A peer may die now too, and gloo would wait for its call. So forming has a short time-out of its own.
+            store = dist.TCPStore(address_of(self._coordinator)[0], answer.port, timeout=self._forming_timeout)
+            self._start(store=store, timeout=self._forming_timeout)
+            self._wait_longer(dist.group.WORLD)
+
+    def _wait_longer(self, group: Any) -> Any:
+        group.set_timeout(self._timeout)
+        return group
+
+    def _own_group(self, groups: torch.Tensor, backend: str | None = None) -> Any:
+        own, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timeout=self._forming_timeout, backend=backend)
+        return self._wait_longer(own)
+
+    def form_groups(self, shard_size: int, offload: bool) -> None:
+        self.barrier()
+        with self._generation.forming():
+            super().form_groups(shard_size, offload)
+
+    def leave(self) -> None:
+        """End every wait in this worker's groups, those of other threads too."""
+        self.is_training = False
+        self._generation.cut()
+
+    def dissolve(self) -> None:
+        if not dist.is_initialized():
+            # torch numbers its groups, and all ranks must count alike. Only the end of a world resets the count.
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.destroy_process_group()
+        self.shard_mesh = self.checkpoint_mesh = self._replicas = self._store = None
+
+    def agree_on_the_end(self, state: str) -> None:
+        """Else a fault in the last collective would leave some workers waiting for others that have gone."""
+        self._line.send("done", state=state)
+        answer = self._answers.get()
+        if isinstance(answer, Generation) or answer["kind"] != "over":
+            raise Broken
+
+    def gather(self, *values: float) -> torch.Tensor:
+        self._generation.require_whole()
+        self._collectives += 1
+        return super().gather(*values)
+
+    def within_shard(self, collective: Callable[..., Any], *tensors: torch.Tensor, **options: Any) -> Any:
+        """After a fault the pass runs to its end on zeros, so that FSDP's state stays sound. The next gather fails."""
+        assert self.shard_mesh
+        try:
+            self._generation.require_whole()
+            return collective(*tensors, **options | {"group": self.shard_mesh.get_group()})
+        except (Broken, RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+        self._generation.cut()
+        self.spoilt_a_pass = True
+        tensors[0].zero_()
+        return None
+
+    def copy_between_replicas(self, tensors: Iterable[torch.Tensor], source: int, target: int) -> None:
+        """Those two ranks call it."""
+        for tensor in tensors:
+            if self.rank == source:
+                dist.send(tensor, target, group=self._replicas)
+            else:
+                dist.recv(tensor, source, group=self._replicas)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()

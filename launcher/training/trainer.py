@@ -1,0 +1,91 @@
+"""What a worker trains with: the model, its optimizer and its technique."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from launcher.data.prepare import PreparedData
+from launcher.planning.choices import Choices
+from launcher.recipe.schema import Config
+from launcher.runs.outputs import Outputs
+from launcher.training.checkpoints.library import Checkpoints
+from launcher.training.checkpoints.saver import Saver
+from launcher.training.failures import Whereabouts
+from launcher.training.layout import Layout
+from launcher.training.loop import Loop
+from launcher.training.metrics import Metrics
+from launcher.training.model.build import build_model
+from launcher.training.model.earlier_adapter import load_adapter
+from launcher.training.model.source import ModelSource
+from launcher.training.objectives.next_token import NextToken
+from launcher.training.optimizer import optimizer_for
+from launcher.training.passes import Passes
+from launcher.training.schedule import Schedule
+from launcher.training.techniques.choice import require_installed, technique_for
+from launcher.training.techniques.protocol import Parts
+
+AnyLoop = TypeVar("AnyLoop", bound=Loop)
+
+
+class Trainer:
+    """Building it takes no collective, so a replacement does that alone. The layout's groups are formed before."""
+
+    def __init__(
+        self,
+        config: Config,
+        data: PreparedData,
+        schedule: Schedule,
+        layout: Layout,
+        choices: Choices,
+        checkpoints: Checkpoints,
+        where: Whereabouts,
+        stop_requested: Callable[[], bool],
+    ) -> None:
+        recipe, self._where, self._seconds_ahead = config.recipes, where, 0.0
+        where.phase = "loading the model"
+        require_installed(recipe)
+        model, sharding = build_model(recipe, choices, layout, ModelSource(config))
+        if recipe.model.adapter:
+            load_adapter(model, recipe, layout)
+        self.optimizer = optimizer_for(model.trained_parameters(), recipe.training, layout)
+        self.saver = Saver(checkpoints, self.optimizer, layout, recipe.exp_manager)
+        passes = Passes(model, sharding, layout, NextToken(), choices, stop_requested)
+        self.parts = Parts(config, data, schedule, layout, model, sharding, passes, checkpoints, stop_requested)
+        where.phase = f"setting up {recipe.technique.name}"
+        self.technique = technique_for(self.parts)
+
+    def start(self) -> tuple[int, str]:
+        """All ranks look ahead, then load the latest checkpoint. Returns its step and metrics, or raises Interrupted."""
+        started = time.perf_counter()
+        self.technique.look_ahead()
+        self._seconds_ahead = time.perf_counter() - started
+        self._where.phase = "loading a checkpoint"
+        return self.saver.restore()
+
+    def metrics(self, earlier: str) -> Metrics | None:
+        """On rank 0."""
+        config, total_steps = self.parts.config, self.parts.schedule.total_steps
+        if self.parts.layout.rank:
+            return None
+        return Metrics(Outputs.of(config).metrics_file, earlier, total_steps, config)
+
+    def loop(self, kind: type[AnyLoop], **fields: Any) -> AnyLoop:
+        parts = self.parts
+        usual: dict[str, Any] = {
+            "recipe": parts.config.recipes,
+            "layout": parts.layout,
+            "train": parts.data.train,
+            "val": parts.data.val,
+            "schedule": parts.schedule,
+            "technique": self.technique,
+            "optimizer": self.optimizer,
+            "saver": self.saver,
+            "where": self._where,
+            "stop_requested": parts.stop_requested,
+            "seconds_ahead": self._seconds_ahead,
+        }
+        self._seconds_ahead = 0.0
+        return kind(**usual | fields)
+
+    def close(self) -> None:
+        self.technique.close()

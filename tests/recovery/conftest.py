@@ -1,0 +1,1 @@
+from tests.training.conftest import job, undisturbed  # noqa: F401

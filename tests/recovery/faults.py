@@ -1,0 +1,109 @@
+"""Faults at named moments. Each strikes once in a run, whichever process has the rank by then."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.training import job
+from launcher.training.checkpoints.saver import Saver
+from launcher.training.checkpoints.stores import FolderStore
+from launcher.training.layout import Layout
+from launcher.training.loop import Loop
+from launcher.training.optimizer import Optimizer
+from launcher.training.recovery.layout import ReformingLayout
+from tests.training import faults
+
+STUCK = 0  # In place of a signal: the main thread waits for ever, while the process goes on beating.
+IN_A_STEP = ("forward", "backward", "sum", "update", "row")
+
+
+@dataclass(frozen=True)
+class Strike:
+    rank: int
+    moment: str
+    step: int | None = None  # By default, at the first chance.
+    number: int = signal.SIGKILL
+
+
+def before(owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapped(*arguments, **options):
+        action(*arguments)
+        return original(*arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+def _in_mid_update(hit):
+    def half_done(optimizer, *_):
+        weights = optimizer.tensors()[: len(optimizer.parameters) // 2]
+        hit(first=lambda: [weight.add_(1.0) for weight in weights])
+
+    before(Optimizer, "update", half_done)
+
+
+def _in_mid_copy(hit):
+    copy = ReformingLayout.copy_between_replicas
+
+    def interrupted(layout, tensors, *ranks):
+        copy(layout, tensors[:3], *ranks)
+        hit()
+        copy(layout, tensors[3:], *ranks)
+
+    ReformingLayout.copy_between_replicas = interrupted
+
+
+def _lose_the_last_answer(hit):
+    """The last collective before an update succeeds for the others and fails here, as when a peer dies during it."""
+    combine = Optimizer.combine_gradients
+
+    def combined(optimizer):
+        norm = combine(optimizer)
+        hit(instead=lambda: (time.sleep(0.3), _raise(RuntimeError("Connection closed by peer (injected)"))))
+        return norm
+
+    Optimizer.combine_gradients = combined
+
+
+def _raise(error):
+    raise error
+
+
+def _arm(moment, hit):
+    plain = {
+        "sum": (Layout, "sum_over_replicas"),
+        "row": (Loop, "_write_row"),
+        "forming": (Layout, "form_groups"),
+        "restore": (Saver, "restore"),
+        "save": (FolderStore, "write"),
+        "close": (Layout, "close"),
+        "model": (job, "write_results"),
+    }
+    if moment in plain:
+        before(*plain[moment], lambda *_: hit())
+    elif moment in ("forward", "backward"):
+        faults._in_last_block(lambda *_: hit(), backward=moment == "backward")
+    else:
+        {"update": _in_mid_update, "copy": _in_mid_copy, "behind": _lose_the_last_answer}[moment](hit)
+
+
+def strike(marks: Path, strikes, rank):
+    """For `functools.partial`. A strike that has happened leaves a file in `marks`, with the time."""
+    faults._track_steps()
+    for number, planned in enumerate(strikes):
+
+        def hit(first=None, instead=None, planned=planned, mark=marks / f"strike-{number}"):
+            if planned.step not in (None, faults._now["step"]) or mark.exists():
+                return
+            mark.write_text(str(time.time()))
+            if first:
+                first()
+            if instead:
+                instead()
+            time.sleep(3600) if planned.number == STUCK else os.kill(os.getpid(), planned.number)
+
+        if planned.rank == rank:
+            _arm(planned.moment, hit)

@@ -1,0 +1,168 @@
+"""Workers die under a keeper, with checkpoints off unless a test is about them."""
+
+import random
+import signal
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from launcher.support.errors import EXIT_STOPPED
+from tests.recovery.faults import IN_A_STEP, STUCK, Strike, strike
+from tests.recovery.harness import KeptJob
+from tests.training import faults
+from tests.training.harness import train
+
+pytestmark = pytest.mark.slow
+DDP, HSDP = ["recipes.trainer.strategy=ddp"], ["recipes.trainer.strategy=hsdp", "recipes.trainer.shard_size=2"]
+LAYOUTS = {"ddp": (DDP, 3), "hsdp": (HSDP, 4)}
+STEPS = 6
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def weights_of(run):
+    (path,) = run.outputs.model_dir.glob("*.safetensors")
+    return load_file(path)
+
+
+@pytest.fixture
+def survive(job, undisturbed, tmp_path):
+    """Runs the job with these strikes, and holds it to the undisturbed run."""
+
+    def run(strikes, layout=DDP, processes=2, extra=(), settings=(), nodes=1):
+        fault = partial(strike, tmp_path, strikes)
+        kept = KeptJob(tmp_path / "run", [*job, *extra, *layout, *settings], processes // nodes, nodes, fault)
+        trained, reference = kept.finish(), undisturbed(*extra)
+        trained.assert_same_as(reference)
+        assert len(list(tmp_path.glob("strike-*"))) == len(strikes)
+        torch.testing.assert_close(weights_of(trained), weights_of(reference), atol=2e-3, rtol=0)
+        return kept.replaced, trained.log
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("layout", "tuning", "seed"),
+    [
+        *(
+            (layout, tuning, seed)
+            for seed, (layout, tuning) in enumerate((a, b) for a in LAYOUTS for b in ("lora", "full"))
+        ),
+        *(
+            full(layout, tuning, seed)
+            for layout in LAYOUTS
+            for tuning in ("lora", "full", "qlora")
+            for seed in range(4, 9)
+        ),
+    ],
+)
+def test_two_kills_at_seeded_moments_one_of_them_of_rank_0(survive, layout, tuning, seed):
+    overrides, processes = LAYOUTS[layout]
+    chance = random.Random(seed)
+    victims = chance.sample([0, chance.randrange(1, processes)], 2)
+    steps = chance.sample(range(1, STEPS + 1), 2)
+    strikes = [Strike(rank, chance.choice(IN_A_STEP), step) for rank, step in zip(victims, steps, strict=True)]
+
+    replaced, log = survive(strikes, overrides, processes, [f"tuning={tuning}"])
+
+    assert replaced == dict.fromkeys(victims, 1)
+    assert log.count("with no checkpoint read") == 2
+    assert "Continuing from the checkpoint" not in log
+    assert all(log.count(f"step {step}/") <= 1 for step in range(1, STEPS + 1))
+
+
+@pytest.mark.parametrize("layout", ["hsdp", full("ddp")])
+def test_a_death_in_mid_update_with_survivors_on_both_sides_of_it(survive, layout):
+    """Under HSDP, the only survivor with rank 1's part of the model is the one that has not made the update."""
+    overrides, processes = LAYOUTS[layout]
+    strikes = [Strike(1, "update", 3), Strike(processes - 1, "behind", 3)]
+    replaced, log = survive(strikes, overrides, processes, ["tuning=full"])
+    assert replaced == {1: 1}
+    assert "after step 3, with no checkpoint read" in log
+
+
+@pytest.mark.parametrize(("layout", "rank"), [("ddp", 0), full("hsdp", 3)])
+def test_a_frozen_worker_is_found_and_replaced(survive, caplog, layout, rank):
+    strikes = [Strike(rank, "backward", 2, signal.SIGSTOP)]
+    replaced, _ = survive(strikes, *LAYOUTS[layout], settings=["recipes.checkpointless.hang_seconds=10"])
+    assert replaced == {rank: 1}
+    assert f"Rank {rank} gave no sign of life for 10 seconds" in caplog.text
+
+
+@pytest.mark.full
+def test_a_worker_that_beats_but_is_stuck_is_replaced_and_not_those_that_wait_for_it(survive, caplog):
+    patience = ["recipes.checkpointless.hang_seconds=10", "recipes.trainer.timeout_minutes=0.5"]
+    replaced, _ = survive([Strike(2, "forward", 2, STUCK)], HSDP, 4, settings=patience)
+    assert replaced == {2: 1}
+    assert "Rank 2 is stuck" in caplog.text
+
+
+def test_deaths_before_during_and_after_the_training_and_in_a_recovery(survive):
+    strikes = [Strike(2, "restore"), Strike(1, "sum", 2), Strike(0, "copy"), Strike(2, "close"), Strike(0, "model")]
+    replaced, _ = survive(strikes, DDP, 3)
+    assert replaced == {0: 2, 1: 1, 2: 2}
+
+
+@pytest.mark.full
+def test_a_death_while_the_groups_form(survive):
+    assert survive([Strike(1, "forming")], HSDP, 4, settings=["recipes.checkpointless.hang_seconds=10"])[0] == {1: 1}
+
+
+def test_a_whole_replica_dies_on_the_other_node_while_a_checkpoint_is_written(survive):
+    strikes = [Strike(1, "save"), Strike(2, "row", 4), Strike(3, "row", 4)]
+    replaced, log = survive(strikes, HSDP, 4, settings=["recipes.exp_manager.save_steps=1"], nodes=2)
+    assert replaced == {1: 1, 2: 1, 3: 1}
+    assert "Continuing from the checkpoint" not in log
+
+
+@pytest.mark.parametrize("save_steps", [2, full(0)])
+def test_with_no_surviving_replica_it_falls_back_and_says_so(survive, save_steps):
+    strikes = [Strike(1, "row", 5), Strike(3, "row", 5)]
+    _, log = survive(strikes, HSDP, 4, settings=[f"recipes.exp_manager.save_steps={save_steps}"])
+    assert "No replica survived: falling back to the last checkpoint" in log
+    assert ("Continuing from the checkpoint of step" in log) == bool(save_steps)
+
+
+def _out_of_memory_then_killed(marks, rank):
+    if not (marks / "strike-0").exists():
+        faults.run_out_of_memory(1, 1, 100, False, False, rank)
+    strike(marks, [Strike(1, "sum", 3)], rank)
+
+
+def test_the_replacement_keeps_to_the_budget_that_running_out_of_memory_left(job, undisturbed, tmp_path):
+    run = KeptJob(tmp_path / "run", [*job, *DDP], 2, fault=partial(_out_of_memory_then_killed, tmp_path)).finish()
+    run.assert_same_as(undisturbed())
+    assert run.log.index("Out of memory") < run.log.index("Recovered")
+
+
+def test_eight_bit_moments_are_handed_over_as_they_are(job, tmp_path):
+    settings = [*job, *DDP, "tuning=full", "recipes.training.optimizer=adamw_8bit"]
+    kept = KeptJob(tmp_path / "run", settings, 2, fault=partial(strike, tmp_path, [Strike(0, "update", 3)]))
+    assert kept.finish().succeeded().column("loss") == train(tmp_path / "plain", settings, 2).column("loss")
+
+
+def test_a_real_error_ends_every_node_and_nobody_is_replaced(job, tmp_path):
+    kept = KeptJob(tmp_path / "run", [*job, *DDP], 1, nodes=2, fault=partial(faults.raise_error, 1, 2))
+    run = kept.finish()
+    assert (run.statuses, kept.replaced) == ([1, 1], {})
+    assert run.outputs.failure()["error"] == "ZeroDivisionError"
+
+
+def test_a_node_gives_up_after_max_recoveries(job, tmp_path):
+    fault = partial(strike, tmp_path, [Strike(1, "sum", 1), Strike(1, "sum", 2)])
+    run = KeptJob(tmp_path / "run", [*job, *DDP, "recipes.checkpointless.max_recoveries=1"], 2, fault=fault).finish()
+    assert run.statuses == [1]
+    assert "max_recoveries" in run.outputs.failure()["message"]
+
+
+def test_a_stop_signal_after_a_recovery_saves_and_any_layout_continues(job, undisturbed, tmp_path):
+    fault = partial(strike, tmp_path, [Strike(0, "sum", 2), Strike(1, "row", 4, signal.SIGTERM)])
+    stopped = KeptJob(tmp_path / "run", [*job, *DDP], 2, fault=fault).finish()
+    assert (stopped.statuses, stopped.outputs.progress().state) == ([EXIT_STOPPED], "stopped")
+    continued = train(tmp_path / "run", job)
+    continued.assert_same_as(undisturbed())
+    assert "Continuing from the checkpoint of step 4" in continued.log
