@@ -21,7 +21,7 @@ from launcher.training.evaluation.scene import Scene
 from launcher.training.evaluation.subject import Subject
 
 # To the harness, gpqa is fifteen variants of the one benchmark, and math is no name.
-_SHORT_NAMES = {"gpqa": "gpqa_main_zeroshot", "math": "hendrycks_math"}
+SHORT_NAMES = {"gpqa": "gpqa_main_zeroshot", "math": "hendrycks_math"}
 _HARNESS_SEED = 1234  # Its own, so that the solved examples are those behind published scores.
 # Metrics made of a log-likelihood and a length for each document.
 _LINKS: dict[str, Callable[[Any], Any]] = {
@@ -55,7 +55,7 @@ def load_tasks(names: tuple[str, ...], folder: str | None) -> Any:
         raise Refusal(f"recipes.evaluation.benchmark_dir: {folder} is no folder on this node.")
     manager = TaskManager(include_path=folder, include_defaults=False)
     if not set(names) <= set(manager.all_subtasks):  # Listing its own thousands of tasks takes seconds.
-        names = tuple(name if name in manager.all_tasks else _SHORT_NAMES.get(name, name) for name in names)
+        names = tuple(name if name in manager.all_tasks else SHORT_NAMES.get(name, name) for name in names)
         manager = TaskManager(include_path=folder)
     if unknown := [name for name in names if name not in manager.all_tasks]:
         raise Refusal(
