@@ -4,7 +4,21 @@ from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["Run", "launch", "load", "plan", "resume"]
+__all__ = [
+    "AnyConfig",
+    "Failure",
+    "Refusal",
+    "RemoteError",
+    "Run",
+    "State",
+    "Status",
+    "launch",
+    "load",
+    "plan",
+    "remote",
+    "resume",
+    "save",
+]
 
 
 def __getattr__(name: str) -> Any:

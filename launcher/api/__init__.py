@@ -1,8 +1,26 @@
 """The way through: load a recipe, plan it, launch it, and follow the run."""
 
 from launcher.api.launching import launch, resume
+from launcher.api.loading import AnyConfig, load, save
 from launcher.api.planning import plan
+from launcher.api.remote_function import remote
 from launcher.api.run import Run
-from launcher.recipe.compose import load
+from launcher.backends.protocol import State, Status
+from launcher.backends.sm_jobs.remote.errors import RemoteError
+from launcher.support.errors import Failure, Refusal
 
-__all__ = ["Run", "launch", "load", "plan", "resume"]
+__all__ = [
+    "AnyConfig",
+    "Failure",
+    "Refusal",
+    "RemoteError",
+    "Run",
+    "State",
+    "Status",
+    "launch",
+    "load",
+    "plan",
+    "remote",
+    "resume",
+    "save",
+]

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.backends.job import Files, Job
+from launcher.backends.protocol import Submission
+from launcher.recipe.keys import flatten
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.base import Section
+from launcher.runs.folder import RunFolder
 from launcher.support.files import versioned_json
 
 LAUNCH_JSON = "launch.json"
@@ -36,6 +39,15 @@ def _parameters(section: Section, definitions: dict[str, Any], prefix: str = "")
             yield prefix + name, {**_inlined(properties[name], definitions), "value": values[name]}
 
 
+def _files(files: Files) -> dict[str, Any]:
+    return {
+        "files": {name: text for name, text in files.items() if isinstance(text, str)},
+        "files_base64": {
+            name: base64.b64encode(data).decode() for name, data in files.items() if isinstance(data, bytes)
+        },
+    }
+
+
 def submission_text(job: Job, files: Files) -> str:
     schema = Config.model_json_schema()
     return versioned_json(
@@ -46,9 +58,22 @@ def submission_text(job: Job, files: Files) -> str:
             "secret_variables": job.secret_names,
             "unchecked": job.unchecked,
             "parameters": dict(_parameters(job.config, {**schema["$defs"], Config.__name__: schema})),
-            "files": {name: text for name, text in files.items() if isinstance(text, str)},
-            "files_base64": {
-                name: base64.b64encode(data).decode() for name, data in files.items() if isinstance(data, bytes)
-            },
+            **_files(files),
+        }
+    )
+
+
+def managed_submission_text(submission: Submission, folder: RunFolder) -> str:
+    """AWS's trainers have their own ranges, so these parameters have only their values."""
+    values = flatten(submission.config.model_dump(mode="json"))
+    return versioned_json(
+        {
+            "backend": submission.backend,
+            "run": folder.path.name,
+            "plan": submission.plan,
+            "secret_variables": [],
+            "unchecked": submission.unchecked,
+            "parameters": {key: {"value": value} for key, value in values.items() if key not in _NOT_PARAMETERS},
+            **_files(submission.files),
         }
     )

@@ -1,16 +1,25 @@
 """A run, found by its folder or name."""
 
+import logging
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from launcher.api.loading import load
 from launcher.backends import backend_of
 from launcher.backends.fetching import FETCHED
 from launcher.backends.protocol import State, Status
-from launcher.recipe.compose import load
 from launcher.runs.folder import RunFolder
-from launcher.support.errors import Refusal, did_you_mean
+from launcher.support.errors import Failure, Refusal, did_you_mean
+
+if TYPE_CHECKING:
+    from launcher.runs.diagnosis.findings import Finding
+
+logger = logging.getLogger(__name__)
+
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15.0
 
 
 def results_dir(overrides: Sequence[str] = (), config_dir: str | None = None) -> Path:
@@ -47,6 +56,12 @@ class Run:
     def name(self) -> str:
         return self.folder.path.name
 
+    @property
+    def continues(self) -> bool:
+        """Whether launching it again goes on from its checkpoint. AWS's own trainers start anew."""
+        record = self.folder.record()
+        return record is None or backend_of(record).continues
+
     def status(self) -> Status:
         record = self.folder.record()
         return backend_of(record).status(self.folder, record) if record else Status(State.NOT_SUBMITTED)
@@ -66,4 +81,52 @@ class Run:
         return [path for name in FETCHED if (path := self.folder.path / name).exists()]
 
     def metrics(self) -> list[dict[str, Any]]:
+        """One row for each step. Those of a job on Kubernetes come with `fetch`."""
+        record, progress = self.folder.record(), self.folder.outputs().progress()
+        if record and not (progress and progress.state == "finished"):
+            try:
+                backend_of(record).refresh(self.folder, record)
+            except (Failure, Refusal) as error:
+                logger.warning("The metrics of %s may not be the latest: %s", self.name, error)
         return self.folder.outputs().metrics()
+
+    def wait(self, timeout_seconds: float | None = None) -> Status:
+        """Until the job has ended, in whichever way. After the timeout, it raises TimeoutError and the job goes on."""
+        started = time.monotonic()
+        while (status := self.status()).state.is_active:
+            waited = time.monotonic() - started
+            if timeout_seconds is not None and waited >= timeout_seconds:
+                raise TimeoutError(f"{self.name} is still {status.state} after {timeout_seconds:g} seconds.")
+            pause = min(max(waited / 20, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            time.sleep(pause if timeout_seconds is None else min(pause, timeout_seconds - waited))
+        if status.state is not State.FINISHED:
+            logger.warning(self._account_of(status))
+        return status
+
+    def _account_of(self, status: Status) -> str:
+        from launcher.runs.diagnosis.findings import beyond
+
+        said = f"{self.name} is {status.state}{f': {status.reason}' if status.reason else ''}."
+        return said + (beyond(said, self.diagnose()) if status.state is State.FAILED else "")
+
+    def model_path(self) -> Path:
+        """The finished model's folder on this machine. That of a remote job is fetched first."""
+        if not self.folder.outputs().model_dir.is_dir():
+            if (status := self.status()).state is not State.FINISHED:
+                raise Failure(f"There is no model yet. {self._account_of(status)}")
+            self.fetch()
+        if not (path := self.folder.outputs().model_dir).is_dir():
+            raise Failure(f"{self.name} has finished, and wrote no model.")
+        return path
+
+    def diagnose(self) -> "list[Finding]":
+        """Why the job failed or waits, the likeliest cause first."""
+        from launcher.api.reporting import diagnose
+
+        return diagnose(self)
+
+    def report(self) -> Path:
+        """Write the run's HTML report."""
+        from launcher.api.reporting import report
+
+        return report([self])

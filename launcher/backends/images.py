@@ -1,4 +1,4 @@
-"""What an image's name tells of the torch in it."""
+"""What an image's name tells of the torch and the Python in it."""
 
 import re
 
@@ -10,11 +10,21 @@ from launcher.support.errors import Refusal
 FITTING_IMAGE = "763104351884.dkr.ecr.REGION.amazonaws.com/pytorch:2.11-cu130-amzn2023-sagemaker"
 # Such as pytorch-training:2.7.1-gpu, pytorch/pytorch:2.4.0-cuda12 and trainer:torch2.6. NVIDIA's 24.10 is a date.
 _TORCH_IN_NAME = re.compile(r"(?:torch(?:-training)?[:+_-]?v?|smdistributed-modelparallel:)([12])\.(\d+)")
+# Such as 2.7.1-gpu-py312, python:3.11-slim and trainer:python3.12.
+_PYTHON_IN_NAME = re.compile(r"(?<![a-z])py(?:thon)?[:_-]?3\.?(\d{1,2})(?!\d)")
+_AMAZON_LINUX_WITH_PYTHON_3_12 = re.compile(r"pytorch:2\.1[123]\b.*-amzn2023")  # As their changelog says.
 
 
 def torch_version_of(image: str) -> tuple[int, int] | None:
     found = _TORCH_IN_NAME.search(image.rpartition("/")[2].lower())
     return (int(found[1]), int(found[2])) if found else None
+
+
+def python_version_of(image: str) -> tuple[int, int] | None:
+    name = image.rpartition("/")[2].lower()
+    if found := _PYTHON_IN_NAME.search(name):
+        return 3, int(found[1])
+    return (3, 12) if _AMAZON_LINUX_WITH_PYTHON_3_12.match(name) else None
 
 
 def check_image(job: Job) -> Job:

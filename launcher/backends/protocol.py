@@ -1,12 +1,13 @@
 """What every backend does."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol
 
 from launcher.backends.job import Files, Job
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.config import LaunchSettings
 from launcher.runs.folder import JobRecord, RunFolder
 
 
@@ -38,6 +39,18 @@ def describe_failure(failure: Mapping[str, Any]) -> str:
 class Submitted:
     id: str
     details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A job that has been checked and rendered. `send` submits it, once its files stand in launch/."""
+
+    backend: str
+    config: LaunchSettings
+    plan: dict[str, Any]
+    files: Files
+    unchecked: tuple[str, ...]
+    send: Callable[[], Submitted]
 
 
 class Follower(Protocol):

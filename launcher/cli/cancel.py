@@ -9,6 +9,9 @@ def run(arguments: list[str]) -> int:
     state = found.status().state
     if state.is_active:
         found.cancel()
+        if not found.continues:
+            print(f"Asked {found.name} to stop. To start it anew: {command_for('resume', found)}")
+            return 0
         print(f"Asked {found.name} to save and stop. To continue it later: {command_for('resume', found)}")
     else:
         print(f"{found.name} is {state} already.")

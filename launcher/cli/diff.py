@@ -6,12 +6,16 @@ from typing import Any
 from launcher.api import Run, load
 from launcher.cli.arguments import print_json, verb_parser
 from launcher.recipe.keys import differences
+from launcher.recipe.saved import is_nova_file
 from launcher.support.errors import Refusal
 
 
 def _settings(name: str, config_dir: str | None) -> dict[str, Any]:
     try:
-        config = Run.find(name, config_dir=config_dir).folder.config()
+        folder = Run.find(name, config_dir=config_dir).folder
+        config = (
+            load(folder.recipe_file, config_dir=config_dir) if is_nova_file(folder.recipe_file) else folder.config()
+        )
     except Refusal as not_a_run:
         try:
             config = load([f"recipes={name}"], config_dir=config_dir, check_files=False)

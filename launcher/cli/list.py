@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from launcher.cli.arguments import print_json, verb_parser
 from launcher.recipe.catalog import config_folders
-from launcher.recipe.listing import Entry, group_entries, recipe_entries
+from launcher.recipe.listing import Entry, group_entries, nova_entries, recipe_entries
 
 
 def _matches(words: Sequence[str], *texts: str) -> bool:
@@ -42,7 +42,7 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("words", nargs="*", metavar="WORD", help="such as: llama 70b qlora")
     options = parser.parse_intermixed_args(arguments)
     words, folders = " ".join(options.words).split(), config_folders(options.config_dir)
-    recipes = [entry for entry in recipe_entries(folders) if _matches(words, *_searched(entry))]
+    recipes = [entry for entry in (*recipe_entries(folders), *nova_entries()) if _matches(words, *_searched(entry))]
     groups = {
         group: {name: detail for name, detail in files.items() if _matches(words, f"{group}s", name, detail)}
         for group, files in group_entries(folders).items()

@@ -1,9 +1,17 @@
 """`hyperlaunch plan`."""
 
 from launcher.api import load, plan
+from launcher.backends.managed import ManagedPlan
 from launcher.cli.arguments import add_overrides, print_json, verb_parser
 from launcher.cli.plan_view import print_plan, print_ranking
 from launcher.support.errors import EXIT_REFUSED
+
+
+def _print_managed(planned: ManagedPlan) -> None:
+    machines = f", on {planned.nodes} x {planned.instance_type}" if planned.nodes else ""
+    price = f", at about ${planned.usd_per_hour:,.2f} an hour" if planned.usd_per_hour else ""
+    print(f"Plan: {planned.description}{machines}{price}.")
+    print("The trainer is AWS's own, so its memory and time cannot be estimated here.")
 
 
 def run(arguments: list[str]) -> int:
@@ -16,6 +24,8 @@ def run(arguments: list[str]) -> int:
     content = planned.to_json() | ({"ranking": planned.ranking()} if options.rank else {})
     if options.json:
         print_json(content)
+    elif isinstance(planned, ManagedPlan):
+        _print_managed(planned)
     else:
         print_plan(content)
         if options.rank:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.cli.arguments import add_overrides, print_json, verb_parser
-from launcher.recipe.compose import draft_config, finish
+from launcher.recipe.compose import IsNova, draft_config, finish
 from launcher.recipe.interpolation import interpolates
 from launcher.recipe.keys import flatten, set_key
 from launcher.recipe.secrets import secret_keys
@@ -13,8 +13,14 @@ from launcher.support.logs import MASK
 
 
 def _shown(overrides: Sequence[str], config_dir: str | None, *, resolve: bool) -> dict[str, Any]:
-    draft = draft_config(overrides, config_dir)
-    tree = finish(draft, check_files=False).model_dump(mode="json")
+    try:
+        draft = draft_config(overrides, config_dir)
+        tree = finish(draft, check_files=False).model_dump(mode="json")
+    except IsNova:
+        from launcher.recipe.nova.compose import draft_nova, finish_nova
+
+        draft = draft_nova(overrides, config_dir)
+        tree = finish_nova(draft).model_dump(mode="json")
     if not resolve:
         for key, value in flatten(draft.tree).items():
             if interpolates(value):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 
-from launcher.recipe import interpolation
+from launcher.recipe import interpolation, serverless
 from launcher.recipe.catalog import CHOICE_KEYS, GROUPS, config_folders
 from launcher.recipe.draft import Draft
 from launcher.recipe.evaluated import with_evaluated_model
@@ -18,13 +18,17 @@ from launcher.recipe.schema import Config
 from launcher.recipe.secrets import secret_keys, take_secrets
 from launcher.recipe.stack import Folders, recipe_layers, site_layers, stacked
 from launcher.recipe.suited import with_suited_defaults
-from launcher.recipe.validation import unused_settings, validate
+from launcher.recipe.validation import Settings, unused_settings, validate_as
 from launcher.support.errors import Refusal
 from launcher.support.logs import redact
 
 logger = logging.getLogger(__name__)
 
 _KIND_KEYS = ("cluster_type", *(key for group, key in CHOICE_KEYS.items() if group != "model"))
+
+
+class IsNova(Refusal):
+    """The recipe is Amazon Nova's, which launcher.recipe.nova composes."""
 
 
 def _in_our_keys(override: Override, draft: Draft) -> list[Override]:
@@ -39,11 +43,14 @@ def _in_our_keys(override: Override, draft: Draft) -> list[Override]:
         return []
 
 
-def _parsed(arguments: Sequence[str], draft: Draft) -> list[Override]:
+def parsed(arguments: Sequence[str | Override], draft: Draft, *, untranslated: str | None = None) -> list[Override]:
+    """Keys that start with `untranslated` stay as they are spelt."""
     overrides = []
     for argument in arguments:
         try:
-            overrides += _in_our_keys(Override.parse(argument), draft)
+            override = Override.parse(argument) if isinstance(argument, str) else argument
+            is_kept = untranslated and override.key.startswith(untranslated)
+            overrides += [override] if is_kept else _in_our_keys(override, draft)
         except Refusal as refusal:
             draft.problems += refusal.problems
     return [override for override in overrides if not override.keeps_default]
@@ -79,7 +86,7 @@ def _recipe_name(layers: Sequence[Layer], overrides: Sequence[Override]) -> str 
     return None if default == "demo" and (evaluates or (own_model and own_data)) else default
 
 
-def _layers(overrides: Sequence[Override], folders: Folders, draft: Draft) -> list[Layer]:
+def layers_of(overrides: Sequence[Override], folders: Folders, draft: Draft) -> list[Layer]:
     site, command_line = site_layers(folders), _chosen_on_command_line(overrides, draft)
     name = _recipe_name([*site, command_line], overrides)
     if "recipes.technique.entry_script" in draft.spellings:  # AWS's custom script is a Slurm job, as its recipes are.
@@ -116,17 +123,27 @@ def _apply(override: Override, draft: Draft) -> None:
         draft.doubtful.append(override.key.rstrip("0123456789").removesuffix("."))
 
 
-def draft_config(arguments: Sequence[str], config_dir: str | Path | None = None) -> Draft:
-    """The composed tree, with interpolations unresolved, and the problems met so far."""
-    draft, folders = Draft(), config_folders(config_dir)
-    overrides = _parsed(arguments, draft)
+def fill_tree(draft: Draft, layers: Sequence[Layer], overrides: Sequence[Override], folders: Folders) -> None:
     try:
-        draft.tree = stacked(_layers(overrides, folders, draft), folders, draft)
+        draft.tree = stacked(layers, folders, draft)
     except Refusal as refusal:
         raise Refusal(*draft.problems, *refusal.problems) from None
+    if get_key(draft.tree, "cluster.type") == "serverless":
+        serverless.leave_out_machines(draft, layers)
     for override in [*_respelt_cluster_keys(draft), *overrides]:
         if not _chooses(override):
             _apply(override, draft)
+
+
+def draft_config(arguments: Sequence[str | Override], config_dir: str | Path | None = None) -> Draft:
+    """The composed tree, with interpolations unresolved, and the problems met so far."""
+    draft, folders = Draft(), config_folders(config_dir)
+    overrides = parsed(arguments, draft)
+    layers = layers_of(overrides, folders, draft)
+    if any(layer.nova is not None for layer in layers):
+        raise IsNova("This is an Amazon Nova recipe, whose data and weights only AWS's images read: see docs/nova.md.")
+    fill_tree(draft, layers, overrides, folders)
+    draft.tree = serverless.with_service_defaults(draft.tree)
     draft.tree = with_suited_defaults(draft.tree)
     if draft.from_aws or str(get_key(draft.tree, CHOICE_KEYS["model"])).endswith("-bf16"):
         from launcher.recipe import aws
@@ -147,6 +164,10 @@ def _own_problems(refusal: Refusal, draft: Draft, doubtful: Sequence[str]) -> li
 
 
 def finish(draft: Draft, *, check_files: bool = True) -> Config:
+    return validated(draft, Config, check_files=check_files)
+
+
+def validated(draft: Draft, kind: type[Settings], *, check_files: bool) -> Settings:
     tree = copy.deepcopy(draft.tree)
     for key in secret_keys(tree):
         set_key(tree, key, interpolation.from_literal(str(get_key(tree, key))))
@@ -157,7 +178,9 @@ def finish(draft: Draft, *, check_files: bool = True) -> Config:
     if (wanted := tree.pop("cluster_type", None) or cluster) != cluster:  # From an edited config.yaml.
         problems.append(f"cluster_type={wanted} contradicts cluster={cluster}. Give one of them.")
     try:
-        config = validate(tree, files_must_exist=check_files and cluster == "local" and "cluster" not in draft.doubtful)
+        config = validate_as(
+            kind, tree, files_must_exist=check_files and cluster == "local" and "cluster" not in draft.doubtful
+        )
     except Refusal as refusal:
         problems += _own_problems(refusal, draft, [*draft.doubtful, *unresolved])
     if problems:
@@ -168,6 +191,8 @@ def finish(draft: Draft, *, check_files: bool = True) -> Config:
     return config
 
 
-def load(overrides: Sequence[str] = (), *, config_dir: str | Path | None = None, check_files: bool = True) -> Config:
+def load(
+    overrides: Sequence[str | Override] = (), *, config_dir: str | Path | None = None, check_files: bool = True
+) -> Config:
     """Compose and validate. With `check_files`, the inputs of a job for this machine must exist."""
     return finish(draft_config(overrides, config_dir), check_files=check_files)

@@ -16,3 +16,4 @@ class Draft:
     last_steps: list[Callable[["Draft"], None]] = field(default_factory=list)  # Checks that need the whole tree.
     given_apart: dict[str, str] = field(default_factory=dict)  # Parts of one value that AWS has several keys for.
     from_aws: bool = False
+    instance_types: list[str] = field(default_factory=list)  # Those that AWS runs a Nova recipe on.

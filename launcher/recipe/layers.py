@@ -20,6 +20,8 @@ class Layer:
     values: dict[str, Any] = field(default_factory=dict)
     extends: list[str] = field(default_factory=list)  # Recipes that lie under this one.
     suggests: bool = False  # Ours or AWS's: its cluster and instance type give way to the site's.
+    nova: dict[str, Any] | None = None  # An Amazon Nova recipe, which stays in AWS's keys.
+    instance_types: list[str] = field(default_factory=list)  # Those that AWS runs that recipe on.
 
 
 def _read_defaults(entries: Any, layer: Layer, path: Path) -> None:

@@ -11,6 +11,8 @@ from launcher.recipe.catalog import CHOICE_KEYS, SECTIONS, choices, files_named
 from launcher.recipe.draft import Draft
 from launcher.recipe.groups import default_picks
 from launcher.recipe.keys import get_key, merged
+from launcher.recipe.nova.names import names as nova_names
+from launcher.recipe.nova.recipe import NovaRecipe
 from launcher.recipe.source import group_content
 from launcher.recipe.stack import Folders, recipe_layers
 from launcher.support.errors import Refusal
@@ -45,10 +47,17 @@ def hub_id(model: str, folders: Folders) -> str:
     return str(get_key(group_content(f"model/{model}", folders), CHOICE_KEYS["model"]) or model)
 
 
+def _nova_entry(name: str, recipe: NovaRecipe, instance_types: list[str], purpose: str, origin: str) -> Entry:
+    hardware = next(iter(instance_types), None), recipe.nodes
+    return Entry(name, recipe.model, recipe.technique, recipe.tuning, *hardware, purpose, origin)
+
+
 def _entry(name: str, folders: Folders, purpose: str, origin: str) -> Entry:
     picks = default_picks()
     values: dict[str, Any] = {}
     for layer in recipe_layers(name, folders, Draft()):
+        if layer.nova is not None:
+            return _nova_entry(name, NovaRecipe(layer.nova), layer.instance_types, purpose, origin)
         picks |= layer.kinds | layer.picks
         values = merged(values, layer.values)
         if "model" in layer.picks and not get_key(layer.values, CHOICE_KEYS["model"]):
@@ -76,6 +85,11 @@ def recipe_entries(folders: Folders) -> list[Entry]:
             hardware = settings["instance_type"], settings["recipes.trainer.num_nodes"]
             entries.append(Entry(name, *described, *hardware, purpose="", origin="aws"))
     return entries
+
+
+def nova_entries() -> list[Entry]:
+    named = sorted(nova_names().items())
+    return [_nova_entry(name, each.recipe, each.instance_types, "", "aws") for name, each in named]
 
 
 def group_entries(folders: Folders) -> dict[str, dict[str, str]]:

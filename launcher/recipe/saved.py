@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.recipe.keys import get_key, set_key
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.config import LaunchSettings
 from launcher.recipe.secrets import take_secrets
 from launcher.recipe.validation import validate
 from launcher.recipe.yaml_files import read_yaml, to_yaml
@@ -13,11 +14,12 @@ from launcher.support.errors import Refusal
 from launcher.support.files import FORMAT_VERSION, without_version
 
 # These say what one command should do, not what the run is.
-ONE_COMMAND_ONLY = {"dry_run", "launch_json", "force", "fresh"}
+_ONE_COMMAND_ONLY = {"dry_run", "launch_json", "force", "fresh"}
 
 
-def saved_text(config: Config) -> str:
-    return to_yaml({"format_version": FORMAT_VERSION, **config.model_dump(mode="json", exclude=ONE_COMMAND_ONLY)})
+def saved_text(config: LaunchSettings) -> str:
+    content = {"format_version": FORMAT_VERSION, **config.model_dump(mode="json", exclude=_ONE_COMMAND_ONLY)}
+    return to_yaml(content, typed=not isinstance(config, Config))
 
 
 def holds_nova(content: Mapping[str, Any]) -> bool:

@@ -10,7 +10,9 @@ from launcher.recipe.groups import default_picks, kind_of, merge_groups
 from launcher.recipe.interpolation import as_literal
 from launcher.recipe.keys import delete_key, get_key, merged, set_key
 from launcher.recipe.layers import Layer, file_layer
+from launcher.recipe.saved import holds_nova
 from launcher.recipe.schema.base import exists
+from launcher.recipe.serverless import is_jumpstart_id
 from launcher.recipe.yaml_files import read_yaml
 from launcher.support.errors import Refusal
 from launcher.support.shipped import COLLECTION
@@ -44,6 +46,10 @@ def _recipe_layer(name: str, path: Path | None, folders: Folders, draft: Draft) 
     content = read_yaml(path) if path else {}
     if path and not content:
         raise Refusal(f"recipes: {path} holds no settings. docs/recipes.md shows what a recipe looks like.")
+    if holds_nova(content) if path else "nova" in name.split("/")[:-1] and not exists(name):
+        from launcher.recipe.nova.layers import name_layer, nova_file_layer
+
+        return nova_file_layer(content, path) if path else name_layer(name.removesuffix(".yaml"))
     if path and "training_config" not in content:
         layer = file_layer(content, path)
         layer.suggests = path.is_relative_to(COLLECTION)
@@ -82,6 +88,11 @@ def _is_choice(group: str, name: str, folders: Folders, draft: Draft, key: str) 
     return False
 
 
+def _is_model_itself(name: str) -> bool:
+    """A hub id, a folder or a JumpStart id, and not the name of a group file."""
+    return "/" in name or exists(name) or is_jumpstart_id(name)
+
+
 def _picks_of(layer: Layer, standing: dict[str, Any], folders: Folders, draft: Draft) -> Iterator[tuple[str, Any]]:
     """The group files that a layer switches to."""
     for group in dict.fromkeys([*layer.picks, *layer.kinds]):
@@ -89,8 +100,8 @@ def _picks_of(layer: Layer, standing: dict[str, Any], folders: Folders, draft: D
         key = "cluster_type" if group == "cluster" else CHOICE_KEYS.get(group, group)
         if group == "cluster" and layer.suggests and kind_of(group, standing[group], folders) != "local":
             continue
-        if group == "model" and name and ("/" in name or exists(name)) and not files_named(f"model/{name}", folders):
-            set_key(layer.values, CHOICE_KEYS[group], as_literal(name))  # A hub id or a folder.
+        if group == "model" and name and _is_model_itself(name) and not files_named(f"model/{name}", folders):
+            set_key(layer.values, CHOICE_KEYS[group], as_literal(name))
             yield group, None
         elif name and _is_choice(group, name, folders, draft, group):
             if kind and kind != kind_of(group, name, folders):

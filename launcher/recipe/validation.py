@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -12,9 +12,11 @@ from launcher.recipe.catalog import GROUPS
 from launcher.recipe.keys import all_keys, flatten, types_at
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.base import Section
+from launcher.recipe.schema.config import LaunchSettings
 from launcher.support.errors import Refusal, did_you_mean
 from launcher.support.logs import redact
 
+Settings = TypeVar("Settings", bound=LaunchSettings)
 _CHOSEN_BY = {"cluster": "type", "recipes.technique": "name"}
 # What other trainers call our keys.
 _USUAL_NAMES = {
@@ -102,8 +104,12 @@ def _describe(key: str, errors: list[ErrorDetails], tree: dict[str, Any]) -> Ite
 
 
 def validate(tree: dict[str, Any], *, files_must_exist: bool = False) -> Config:
+    return validate_as(Config, tree, files_must_exist=files_must_exist)
+
+
+def validate_as(kind: type[Settings], tree: dict[str, Any], *, files_must_exist: bool = False) -> Settings:
     try:
-        return Config.model_validate(tree, context={"files_must_exist": files_must_exist})
+        return kind.model_validate(tree, context={"files_must_exist": files_must_exist})
     except ValidationError as invalid:
         by_key = defaultdict(list)
         for error in invalid.errors():

@@ -35,6 +35,20 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _TypedLoader(_TextLoader):
+    """For a file with no schema of ours. As in Hydra, `1e-5` is a number and a date is text."""
+
+    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
+        start: [resolver for resolver in resolvers if not resolver[0].endswith(":timestamp")]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+_TypedLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), [*"-+0123456789"]
+)
+
+
 def _explained(error: yaml.MarkedYAMLError) -> str:
     # What the parser quotes from the file may be a secret.
     problem = re.sub(r" '[^'<]{3,}'", "", error.problem or error.context or "")
@@ -45,10 +59,10 @@ def _explained(error: yaml.MarkedYAMLError) -> str:
     return problem
 
 
-def parse_yaml(text: str, source: object) -> Any:
+def parse_yaml(text: str, source: object, *, typed: bool = False) -> Any:
     hide_hub_tokens(text)
     try:
-        content = yaml.load(text, _TextLoader)
+        content = yaml.load(text, _TypedLoader if typed else _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise Refusal(f"{source}{line}: not valid YAML: {_explained(error)}.") from None
@@ -71,10 +85,10 @@ def _unaliased(content: Any, source: object) -> Any:
     return copied(content, 0)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, *, typed: bool = False) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > _MOST_BYTES:
         raise Refusal(f"{path} is over 256 KiB, too large for a recipe. Data goes in recipes.data.train.")
-    content = parse_yaml(_SPACING.sub(lambda found: found[0].replace("\xa0", " "), read_text(path)), path)
+    content = parse_yaml(_SPACING.sub(lambda found: found[0].replace("\xa0", " "), read_text(path)), path, typed=typed)
     if not isinstance(content, dict | None):
         raise Refusal(f"{path} must hold keys and values, such as `recipes:` with sections under it.")
     return content or {}
@@ -85,8 +99,15 @@ def read_table(path: Path) -> Any:
     return yaml.load(path.read_text(encoding="utf-8"), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
-def to_yaml(content: Any, *, flow: bool = False) -> str:
+class _TypedDumper(yaml.SafeDumper):
+    """Puts quotes around a text such as `1e5`, which `_TypedLoader` would take for a number."""
+
+    yaml_implicit_resolvers = _TypedLoader.yaml_implicit_resolvers
+
+
+def to_yaml(content: Any, *, flow: bool = False, typed: bool = False) -> str:
     options: dict[str, Any] = {"sort_keys": False, "default_flow_style": flow, "width": 120}
-    readable: str = yaml.safe_dump(content, allow_unicode=True, **options)
+    options["Dumper"] = _TypedDumper if typed else yaml.SafeDumper
+    readable: str = yaml.dump(content, allow_unicode=True, **options)
     # Written raw, U+0085 is a line break to YAML and would be read back as a space.
-    return yaml.safe_dump(content, **options) if "\x85" in readable else readable
+    return yaml.dump(content, **options) if "\x85" in readable else readable

@@ -1,7 +1,7 @@
 """Clients for AWS's services, and their errors in plain words."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -15,18 +15,18 @@ _QUOTA = re.compile(r"service limit '([^']+)' is (\d+)")
 def require_packages(*names: str) -> None:
     if not all(map(find_spec, names)):
         raise Refusal(
-            "cluster=sm_jobs needs the sagemaker extra: `pip install '.[sagemaker]'` in a clone of Hyperlaunch."
+            "A job on SageMaker needs the sagemaker extra: `pip install '.[sagemaker]'` in a clone of Hyperlaunch."
         )
 
 
-def session_for(region: str | None) -> Any:
+def session_for(region: str | None, *, region_key: str = "cluster.sm_jobs_config.region") -> Any:
     require_packages("boto3")
     import boto3
 
     with explained():
         session = boto3.session.Session(region_name=region)
     if not session.region_name:
-        raise Refusal("No AWS region is set. Set cluster.sm_jobs_config.region, or run `aws configure`.")
+        raise Refusal(f"No AWS region is set. Set {region_key}, or run `aws configure`.")
     return session
 
 
@@ -35,6 +35,15 @@ def client(session: Any, service: str) -> Any:
     from botocore.config import Config
 
     return session.client(service, config=Config(retries={"mode": "standard", "max_attempts": _ATTEMPTS}))
+
+
+def on_job_creation(session: Any, change: Callable[[dict[str, Any]], object]) -> None:
+    """Lets `change` see and edit each CreateTrainingJob request that the SDK sends through this session."""
+
+    def handle(params: dict[str, Any], **_: Any) -> None:
+        change(params)
+
+    session.events.register("provide-client-params.sagemaker.CreateTrainingJob", handle)
 
 
 def error_code(error: BaseException) -> str:

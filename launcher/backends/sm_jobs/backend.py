@@ -2,11 +2,7 @@
 
 import json
 import logging
-import uuid
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +11,15 @@ from launcher.backends.fetching import FETCHED, arriving, unpack
 from launcher.backends.images import check_image
 from launcher.backends.inputs import warn_of_missing_inputs
 from launcher.backends.job import Files, Job
-from launcher.backends.protocol import Backend, Status, Submitted
+from launcher.backends.managed import json_text
+from launcher.backends.protocol import Backend, Submitted
 from launcher.backends.sm_jobs import lookups
 from launcher.backends.sm_jobs.aws import client, error_code, explained, require_packages, session_for
-from launcher.backends.sm_jobs.following import log_lines, status_of
+from launcher.backends.sm_jobs.follower import TrainingJobFollower
 from launcher.backends.sm_jobs.layout import CHANNELS, Layout, is_on_channel, layout_of
 from launcher.backends.sm_jobs.limits import check_instance_type, check_limits
 from launcher.backends.sm_jobs.request import request_for
+from launcher.backends.sm_jobs.staging import LONGEST_NAME, secret_in_place, secret_name, upload
 from launcher.backends.sm_jobs.trainer import create_training_job
 from launcher.recipe.saved import changed
 from launcher.recipe.schema import Config
@@ -29,18 +27,13 @@ from launcher.recipe.schema.base import BUILTIN
 from launcher.recipe.schema.cluster import SmJobs
 from launcher.recipe.schema.cluster_sm_jobs import TrainingJobSettings
 from launcher.runs.folder import JobRecord, RunFolder
-from launcher.support.errors import Failure, Refusal
+from launcher.support.errors import Refusal
 from launcher.support.s3 import is_s3, split_uri
 from launcher.support.shipped import TEMPLATES
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_NAME = 48  # The SDK appends the time, and cuts the whole to 63 characters.
-_SECRET_PREFIX = (
-    "AmazonSageMaker-hyperlaunch-"  # AWS's managed policy lets a role read secrets named AmazonSageMaker-*.
-)
 _REQUEST, _CODE, _HOST_SCRIPT = "request.json", "job", "sagemaker_host.py"
-_UPLOADS_AT_ONCE = 8
 
 
 def _settings(config: Config) -> TrainingJobSettings:
@@ -48,33 +41,13 @@ def _settings(config: Config) -> TrainingJobSettings:
     return config.cluster.sm_jobs_config
 
 
-def _with_account(job: Job, account: lookups.Account, secret: str) -> Job:
-    settings, name = _settings(job.config), job.service_name(_LONGEST_NAME)
+def _with_account(job: Job, account: lookups.Account) -> Job:
+    settings, name = _settings(job.config), job.service_name(LONGEST_NAME)
     layout = layout_of(job, settings, account.output_path, name)
     request = request_for(job, settings, account, layout, name)
     check_limits(settings, request)
-    secret_id = f"{_SECRET_PREFIX}{name}-{secret}" if job.secret_names else None
+    secret_id = secret_name(name, dry_run=job.config.dry_run) if job.secret_names else None
     return job.knowing(region=account.region, layout=layout, request=request, secret=secret_id)
-
-
-def _upload(session: Any, layout: Layout, *, own_bucket: bool) -> None:
-    from sagemaker.core.helper.session_helper import Session
-
-    s3 = client(session, "s3")
-    if own_bucket:
-        s3.head_bucket(Bucket=split_uri(layout.root)[0])
-    else:  # Creates it if need be, and checks that it is this account's.
-        Session(session).default_bucket()
-    if size := sum(path.stat().st_size for path in layout.uploads.values()):
-        logger.info("Uploading %s MB of local inputs to %s", f"{size / 1e6:,.1f}", layout.root)
-    with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
-        list(pool.map(lambda uri: s3.upload_file(str(layout.uploads[uri]), *split_uri(uri)), layout.uploads))
-
-
-def _delete_secret(session: Any, secret: str | None) -> None:
-    if secret:
-        with suppress(Failure), explained():  # It is gone already, or this user may only look.
-            client(session, "secretsmanager").delete_secret(SecretId=secret, ForceDeleteWithoutRecovery=True)
 
 
 def _read_object(s3: Any, uri: str) -> Any:
@@ -98,11 +71,10 @@ def _download_folder(s3: Any, uri: str, target: Path) -> None:
             s3.download_file(bucket, entry["Key"], str(target / Path(entry["Key"]).name))
 
 
-def _status(session: Any, record: JobRecord) -> Status:
-    status = status_of(client(session, "sagemaker").describe_training_job(TrainingJobName=record.id))
-    if not status.state.is_active:
-        _delete_secret(session, record.details["secret"])
-    return status
+def _download_live_files(s3: Any, record: JobRecord, scratch: Path) -> None:
+    for name in FETCHED:
+        if Path(name).suffix and (body := _read_object(s3, f"{record.details['live']}/{name}")):
+            (scratch / name).write_bytes(body.read())
 
 
 def _unpack_model(archive: Any, scratch: Path) -> None:
@@ -111,7 +83,7 @@ def _unpack_model(archive: Any, scratch: Path) -> None:
         (scratch / "model" / "merged").rename(scratch / "merged")
 
 
-class SmJobsBackend(Backend):
+class SmJobsBackend(TrainingJobFollower, Backend):
     def complete(self, config: Config) -> Config:
         """The channels `train` and `val` are the data, unless the recipe names its own."""
         data, values = config.recipes.data, {}
@@ -124,7 +96,7 @@ class SmJobsBackend(Backend):
         settings, recipe = _settings(job.config), job.config.recipes
         if recipe.node_range[0] != recipe.node_range[1]:
             raise Refusal("recipes.elastic_policy: a training job has a fixed number of hosts. Use Slurm or EKS.")
-        job = _with_account(check_image(job), lookups.placeholders(job, settings), "<random>")
+        job = _with_account(check_image(job), lookups.placeholders(job, settings))
         warn_of_missing_inputs(job.config, job_sees=is_on_channel, mounts=f"a channel under {CHANNELS}")
         for key in ("exp_dir", "checkpoint_dir"):
             given, used = (getattr(r.exp_manager, key) for r in (recipe, job.looked_up["layout"].job_side.recipes))
@@ -136,8 +108,7 @@ class SmJobsBackend(Backend):
         session = session_for(settings.region)
         with explained():
             check_instance_type(session, job.plan.instance.name)
-            # A deleted secret's name stays taken for a while, so each attempt has its own.
-            return _with_account(job, lookups.look_up(session, job, settings), uuid.uuid4().hex[:8])
+            return _with_account(job, lookups.look_up(session, job, settings))
 
     def render(self, job: Job) -> Files:
         layout: Layout = job.looked_up["layout"]
@@ -145,22 +116,16 @@ class SmJobsBackend(Backend):
         outputs = layout.job_side.recipes.exp_manager.exp_dir
         code = job_files(job, layout.job_side, outputs=outputs, reason_file="/opt/ml/output/failure", sagemaker=host)
         code[_HOST_SCRIPT] = (TEMPLATES / "job" / _HOST_SCRIPT).read_text()
-        documents = {_REQUEST: job.looked_up["request"], "uploads.json": layout.uploads}
-        texts = {name: json.dumps(content, indent=2, default=str) + "\n" for name, content in documents.items()}
+        texts = {_REQUEST: json_text(job.looked_up["request"]), "uploads.json": json_text(layout.uploads)}
         return {**texts, **inside(_CODE, code)}
 
     def submit(self, job: Job, secrets: Mapping[str, str]) -> Submitted:
         settings, layout, secret = _settings(job.config), job.looked_up["layout"], job.looked_up["secret"]
         session, launch_dir = session_for(job.looked_up["region"]), job.folder.launch_dir
         with explained():
-            _upload(session, layout, own_bucket=settings.output_path is not None)
-            if secret:
-                client(session, "secretsmanager").create_secret(Name=secret, SecretString=json.dumps(dict(secrets)))
-            try:
+            upload(session, layout.root, layout.uploads, own_bucket=settings.output_path is not None)
+            with secret_in_place(session, secret, secrets):
                 name = create_training_job(session, json.loads((launch_dir / _REQUEST).read_text()), launch_dir / _CODE)
-            except Exception:
-                _delete_secret(session, secret)
-                raise
         earlier = job.earlier if job.earlier and job.earlier.backend == "sm_jobs" and not job.config.fresh else None
         details = {
             "region": session.region_name,
@@ -172,33 +137,17 @@ class SmJobsBackend(Backend):
         }
         return Submitted(name, details)
 
-    def status(self, folder: RunFolder, record: JobRecord) -> Status:
+    def refresh(self, folder: RunFolder, record: JobRecord) -> None:
         session = session_for(record.details["region"])
-        with explained():
-            return _status(session, record)
-
-    def logs(self, folder: RunFolder, record: JobRecord, *, follow: bool) -> Iterator[str]:
-        session = session_for(record.details["region"])
-        with explained():
-            logs = client(session, "logs")
-            for name in [] if follow else record.details["earlier_jobs"]:
-                yield from log_lines(logs, name)
-            yield from log_lines(logs, record.id, partial(_status, session, record) if follow else None)
-
-    def cancel(self, folder: RunFolder, record: JobRecord) -> None:
-        session = session_for(record.details["region"])
-        with explained():
-            status = _status(session, record)
-            if status.state.is_active and status.reason != "stopping":
-                client(session, "sagemaker").stop_training_job(TrainingJobName=record.id)
+        with explained(), arriving(folder) as scratch:
+            _download_live_files(client(session, "s3"), record, scratch)
 
     def fetch(self, folder: RunFolder, record: JobRecord) -> None:
         session = session_for(record.details["region"])
         with explained(), arriving(folder) as scratch:
             s3 = client(session, "s3")
-            for name in FETCHED:
-                if Path(name).suffix and (body := _read_object(s3, f"{record.details['live']}/{name}")):
-                    (scratch / name).write_bytes(body.read())
-            _download_folder(s3, f"{record.details['live']}/completions/", scratch / "completions")
+            _download_live_files(s3, record, scratch)
+            for name in ("completions", "predictions", "tensorboard"):
+                _download_folder(s3, f"{record.details['live']}/{name}/", scratch / name)
             if archive := _read_object(s3, record.details["model"]):
                 _unpack_model(archive, scratch)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,27 +31,40 @@ def is_on_file_system(path: str) -> bool:
 class Layout:
     root: str  # The S3 prefix of the run, shared by all its submissions.
     live_outputs: str  # Where this submission keeps its metrics and state while it runs.
-    synced_checkpoints: str  # What SageMaker itself keeps in /opt/ml/checkpoints, for a user's script.
     channels: dict[str, str]  # S3 prefixes by channel.
     uploads: dict[str, Path]  # Local files by the URI that they go to.
     job_side: Config
 
 
-def layout_of(job: Job, settings: TrainingJobSettings, output_path: str, name: str) -> Layout:
-    run, manager = job.config.recipes.run, job.config.recipes.exp_manager
-    folder = re.sub(r"[^\w.-]+", "-", job.folder.path.name, flags=re.ASCII)
-    if run.fresh_at:
-        folder += f"-{hashlib.sha256(run.fresh_at.encode()).hexdigest()[:6]}"
-    root = f"{output_path}/{folder}"
-    kept = f"{settings.checkpoint_s3_uri.rstrip('/')}/{folder}" if settings.checkpoint_s3_uri else root
+def run_prefix(run_name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", run_name, flags=re.ASCII)
 
+
+def checkpoints_prefix(settings: TrainingJobSettings, root: str) -> str:
+    return f"{settings.checkpoint_s3_uri.rstrip('/')}/{root.rpartition('/')[2]}" if settings.checkpoint_s3_uri else root
+
+
+def staged_channels(sources: Mapping[str, str], prefix: str) -> tuple[dict[str, str], dict[str, Path]]:
+    """Each channel's place on S3, and the local files to upload for that, by their URI."""
     channels: dict[str, str] = {}
     uploads: dict[str, Path] = {}
-    for channel, source in settings.inputs.s3.items():
-        channels[channel] = source if is_s3(source) else f"{root}/{name}/input/{channel}/"
+    for channel, source in sources.items():
+        channels[channel] = source if is_s3(source) else f"{prefix}/{channel}/"
         if not is_s3(source):
             base = Path(source) if Path(source).is_dir() else Path(source).parent
             uploads |= {f"{channels[channel]}{path.relative_to(base)}": path for path in files_under(Path(source))}
+    return channels, uploads
+
+
+def layout_of(job: Job, settings: TrainingJobSettings, output_path: str, name: str) -> Layout:
+    run, manager = job.config.recipes.run, job.config.recipes.exp_manager
+    folder = run_prefix(job.folder.path.name)
+    if run.fresh_at:
+        folder += f"-{hashlib.sha256(run.fresh_at.encode()).hexdigest()[:6]}"
+    root = f"{output_path}/{folder}"
+    kept = checkpoints_prefix(settings, root)
+
+    channels, uploads = staged_channels(settings.inputs.s3, f"{root}/{name}/input")
     paths = {}
     for found in local_inputs(job.config, job_sees=is_on_channel):
         prefix = channels[LOCAL_CHANNEL] = f"{root}/{name}/input/{LOCAL_CHANNEL}/"
@@ -63,4 +77,8 @@ def layout_of(job: Job, settings: TrainingJobSettings, output_path: str, name: s
         paths["recipes.exp_manager.checkpoint_dir"] = f"{kept}/checkpoints"
     if not is_on_file_system(manager.exp_dir or ""):
         paths["recipes.exp_manager.exp_dir"] = _OUTPUTS
-    return Layout(root, f"{root}/{name}/live", f"{kept}/synced", channels, uploads, changed(job.config, paths))
+    if (board := settings.tensorboard_config).output_path:
+        paths["recipes.exp_manager.tensorboard"] = board.container_logs_path
+    elif isinstance(manager.tensorboard, str) and not is_on_file_system(manager.tensorboard):
+        paths["recipes.exp_manager.tensorboard"] = "true"
+    return Layout(root, f"{root}/{name}/live", channels, uploads, changed(job.config, paths))

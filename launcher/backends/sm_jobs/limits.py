@@ -8,6 +8,7 @@ from typing import Any
 from launcher.backends.sm_jobs.aws import client
 from launcher.backends.sm_jobs.layout import FILE_SYSTEM_CHANNEL, LOCAL_CHANNEL
 from launcher.recipe.schema.base import exists
+from launcher.recipe.schema.cluster_serverless import Serverless
 from launcher.recipe.schema.cluster_sm_jobs import TrainingJobSettings
 from launcher.support.errors import Refusal, did_you_mean
 from launcher.support.s3 import is_s3
@@ -22,6 +23,22 @@ def _too_long(key: str, text: str, most: int) -> Iterator[str]:
         yield f"{key}: SageMaker allows {most} characters, and this has {len(text)}."
 
 
+def account_problems(settings: TrainingJobSettings | Serverless, section: str) -> Iterator[str]:
+    """Of the tags, the VPC and the role."""
+    for key, value in settings.tags.items():
+        yield from _too_long(f"{section}.tags (a key)", key, 128)
+        yield from _too_long(f"{section}.tags.{key}", value, 256)
+        legal = all(c in "_.:/=+-@" or unicodedata.category(c)[0] in "LZN" for c in key + value)
+        if not key or not legal or key.lower().startswith("aws:"):
+            yield f"{section}.tags.{key}: a tag has only letters, digits, spaces and _.:/=+-@, and no aws: prefix."
+    for name in ("subnets", "security_group_ids"):
+        for value in getattr(settings, name):
+            if not re.fullmatch(r"[-0-9a-zA-Z]{1,32}", value):
+                yield f"{section}.{name}: {value!r} is not an id. Write a list as [A,B]."
+    if settings.role and not re.fullmatch(r"(arn:aws[a-z-]*:iam::\d{12}:role/)?[\w+=,.@/-]+", settings.role, re.ASCII):
+        yield f"{section}.role: give a role's name, or its ARN: arn:aws:iam::ACCOUNT:role/NAME."
+
+
 def _setting_problems(settings: TrainingJobSettings) -> Iterator[str]:
     for name, source in settings.inputs.s3.items():
         key = f"{_KEY}.inputs.s3.{name}"
@@ -32,20 +49,9 @@ def _setting_problems(settings: TrainingJobSettings) -> Iterator[str]:
             yield f"{key}: the launcher has its own use for this name. Choose another."
         if not (is_s3(source) or exists(source)):
             yield f"{key}: {source} is neither an s3:// prefix nor a path on this machine."
-    for key, value in settings.tags.items():
-        yield from _too_long(f"{_KEY}.tags (a key)", key, 128)
-        yield from _too_long(f"{_KEY}.tags.{key}", value, 256)
-        legal = all(c in "_.:/=+-@" or unicodedata.category(c)[0] in "LZN" for c in key + value)
-        if not key or not legal or key.lower().startswith("aws:"):
-            yield f"{_KEY}.tags.{key}: a tag has only letters, digits, spaces and _.:/=+-@, and no aws: prefix."
-    for name in ("subnets", "security_group_ids"):
-        for value in getattr(settings, name):
-            if not re.fullmatch(r"[-0-9a-zA-Z]{1,32}", value):
-                yield f"{_KEY}.{name}: {value!r} is not an id. Write a list as [A,B]."
     if (system := settings.inputs.file_system.id) and not re.fullmatch(r"fs-[0-9a-f]{8,18}", system):
         yield f"{_KEY}.inputs.file_system.id: {system!r} is not an id such as fs-0123456789abcdef0."
-    if settings.role and not re.fullmatch(r"(arn:aws[a-z-]*:iam::\d{12}:role/)?[\w+=,.@/-]+", settings.role, re.ASCII):
-        yield f"{_KEY}.role: give a role's name, or its ARN: arn:aws:iam::ACCOUNT:role/NAME."
+    yield from account_problems(settings, _KEY)
 
 
 def _request_problems(request: dict[str, Any]) -> Iterator[str]:

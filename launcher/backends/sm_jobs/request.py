@@ -1,22 +1,23 @@
 """The CreateTrainingJob request, but for what the SDK adds: the time in its name, and the code's channels."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from launcher.backends.job import Job
-from launcher.backends.sm_jobs.layout import FILE_SYSTEM_CHANNEL, Layout
+from launcher.backends.sm_jobs.layout import FILE_SYSTEM_CHANNEL, Layout, checkpoints_prefix
 from launcher.backends.sm_jobs.lookups import Account
 from launcher.recipe.schema.cluster_sm_jobs import TrainingJobSettings
 
 # A model would fill the container's own small disk.
-_DEFAULT_VARIABLES = {"HF_HOME": "/tmp/huggingface"}
+DEFAULT_VARIABLES = {"HF_HOME": "/tmp/huggingface"}
 # These draw the job's charts in the console, from the lines of launcher/runs/step_line.py.
 _METRICS = {"loss": r"\| loss ([-0-9.]+)", "val_loss": r"\| val_loss ([-0-9.]+)"}
 
 
-def _channels(settings: TrainingJobSettings, layout: Layout) -> list[dict[str, Any]]:
+def _channels(settings: TrainingJobSettings, channels: Mapping[str, str]) -> list[dict[str, Any]]:
     sources: dict[str, Any] = {
         name: {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}}
-        for name, uri in layout.channels.items()
+        for name, uri in channels.items()
     }
     if (system := settings.inputs.file_system).id:
         sources[FILE_SYSTEM_CHANNEL] = {
@@ -30,24 +31,32 @@ def _channels(settings: TrainingJobSettings, layout: Layout) -> list[dict[str, A
     return [{"ChannelName": name, "DataSource": source} for name, source in sources.items()]
 
 
-def request_for(job: Job, settings: TrainingJobSettings, account: Account, layout: Layout, name: str) -> dict[str, Any]:
+def training_request(
+    name: str,
+    settings: TrainingJobSettings,
+    account: Account,
+    machines: tuple[str, int],
+    channels: Mapping[str, str],
+    root: str,
+    variables: Mapping[str, str],
+) -> dict[str, Any]:
+    """`machines` are the instance type and their number, and `root` the run's S3 prefix."""
     request: dict[str, Any] = {
         "TrainingJobName": name,
         "RoleArn": account.role,
         "AlgorithmSpecification": {
             "TrainingImage": account.image,
             "TrainingInputMode": "File",
-            "MetricDefinitions": [{"Name": metric, "Regex": regex} for metric, regex in _METRICS.items()],
         },
         "ResourceConfig": {
-            "InstanceType": f"ml.{job.plan.instance.name}",
-            "InstanceCount": job.plan.nodes,
+            "InstanceType": f"ml.{machines[0]}",
+            "InstanceCount": machines[1],
             "VolumeSizeInGB": settings.volume_size,
         },
         "StoppingCondition": {"MaxRuntimeInSeconds": settings.max_run},
-        "InputDataConfig": _channels(settings, layout),
-        "OutputDataConfig": {"S3OutputPath": layout.root, "CompressionType": "GZIP"},
-        "Environment": _DEFAULT_VARIABLES | job.variables,
+        "InputDataConfig": _channels(settings, channels),
+        "OutputDataConfig": {"S3OutputPath": root, "CompressionType": "GZIP"},
+        "Environment": dict(variables),
         "Tags": [{"Key": key, "Value": value} for key, value in settings.tags.items()],
     }
     if settings.keep_alive_period_in_seconds:
@@ -57,8 +66,19 @@ def request_for(job: Job, settings: TrainingJobSettings, account: Account, layou
     if settings.use_spot_instances:
         request["EnableManagedSpotTraining"] = True
         request["StoppingCondition"]["MaxWaitTimeInSeconds"] = settings.spot_wait_seconds
-    if settings.use_spot_instances or settings.checkpoint_s3_uri:
-        request["CheckpointConfig"] = {"S3Uri": layout.synced_checkpoints, "LocalPath": "/opt/ml/checkpoints"}
+    if settings.use_spot_instances or settings.checkpoint_s3_uri:  # For a user's script or function.
+        request["CheckpointConfig"] = {
+            "S3Uri": f"{checkpoints_prefix(settings, root)}/synced",
+            "LocalPath": "/opt/ml/checkpoints",
+        }
     if (board := settings.tensorboard_config).output_path:
         request["TensorBoardOutputConfig"] = {"S3OutputPath": board.output_path, "LocalPath": board.container_logs_path}
+    return request
+
+
+def request_for(job: Job, settings: TrainingJobSettings, account: Account, layout: Layout, name: str) -> dict[str, Any]:
+    machines, variables = (job.plan.instance.name, job.plan.nodes), DEFAULT_VARIABLES | job.variables
+    request = training_request(name, settings, account, machines, layout.channels, layout.root, variables)
+    metrics = [{"Name": metric, "Regex": regex} for metric, regex in _METRICS.items()]
+    request["AlgorithmSpecification"]["MetricDefinitions"] = metrics
     return request

@@ -17,42 +17,57 @@ def _snake_case(value: Any) -> Any:
     return value
 
 
-def create_training_job(session: Any, request: dict[str, Any], code: Path) -> str:
-    """Returns the job's name."""
+def _options(session: Any, request: dict[str, Any]) -> dict[str, Any]:
     from sagemaker.core import shapes
     from sagemaker.core.helper.session_helper import Session
     from sagemaker.core.training import configs
-    from sagemaker.train import ModelTrainer
 
     fields = _snake_case(request)
-    algorithm, vpc, checkpoints = (
-        fields["algorithm_specification"],
-        fields.get("vpc_config"),
-        fields.get("checkpoint_config"),
-    )
+    vpc, checkpoints = fields.get("vpc_config"), fields.get("checkpoint_config")
     # With a bucket given, the SDK creates none of its own, and puts the code beside the run's other files.
     bucket, prefix = split_uri(fields["output_data_config"]["s3_output_path"])
-    trainer = ModelTrainer(
-        sagemaker_session=Session(session, default_bucket=bucket, default_bucket_prefix=prefix),
-        base_job_name=fields["training_job_name"],
-        role=fields["role_arn"],
-        training_image=algorithm["training_image"],
-        training_input_mode=algorithm["training_input_mode"],
-        # Only with `exec` does SageMaker's SIGTERM get past the SDK's start-up script.
-        source_code=configs.SourceCode(source_dir=str(code), command=f"exec python3 {START_SCRIPT}"),
-        compute=configs.Compute(
+    return {
+        "sagemaker_session": Session(session, default_bucket=bucket, default_bucket_prefix=prefix),
+        "base_job_name": fields["training_job_name"],
+        "role": fields["role_arn"],
+        "training_image": fields["algorithm_specification"]["training_image"],
+        "training_input_mode": fields["algorithm_specification"]["training_input_mode"],
+        "compute": configs.Compute(
             **fields["resource_config"], enable_managed_spot_training=fields.get("enable_managed_spot_training")
         ),
-        stopping_condition=shapes.StoppingCondition(**fields["stopping_condition"]),
-        input_data_config=[shapes.Channel(**channel) for channel in fields["input_data_config"]],
-        output_data_config=configs.OutputDataConfig(**fields["output_data_config"]),
-        networking=vpc and configs.Networking(**vpc),
-        checkpoint_config=checkpoints and configs.CheckpointConfig(**checkpoints),
-        environment=request["Environment"],
-        tags=[configs.Tag(**tag) for tag in fields["tags"]],
-    )
-    trainer.with_metric_definitions([configs.MetricDefinition(**metric) for metric in algorithm["metric_definitions"]])
-    if board := fields.get("tensor_board_output_config"):
+        "stopping_condition": shapes.StoppingCondition(**fields["stopping_condition"]),
+        "input_data_config": [shapes.Channel(**channel) for channel in fields["input_data_config"]],
+        "output_data_config": configs.OutputDataConfig(**fields["output_data_config"]),
+        "networking": vpc and configs.Networking(**vpc),
+        "checkpoint_config": checkpoints and configs.CheckpointConfig(**checkpoints),
+        "environment": request["Environment"],
+        "tags": [configs.Tag(**tag) for tag in fields["tags"]],
+    }
+
+
+def _started(trainer: Any, request: dict[str, Any]) -> str:
+    from sagemaker.core.training import configs
+
+    if metrics := _snake_case(request["AlgorithmSpecification"].get("MetricDefinitions")):
+        trainer.with_metric_definitions([configs.MetricDefinition(**metric) for metric in metrics])
+    if board := _snake_case(request.get("TensorBoardOutputConfig")):
         trainer.with_tensorboard_output_config(configs.TensorBoardOutputConfig(**board))
     trainer.train(wait=False, logs=False)
     return str(trainer._latest_training_job.training_job_name)  # The SDK has no public way to the name.
+
+
+def create_training_job(session: Any, request: dict[str, Any], code: Path) -> str:
+    """Returns the job's name."""
+    from sagemaker.core.training import configs
+    from sagemaker.train import ModelTrainer
+
+    # Only with `exec` does SageMaker's SIGTERM get past the SDK's start-up script.
+    source = configs.SourceCode(source_dir=str(code), command=f"exec python3 {START_SCRIPT}")
+    return _started(ModelTrainer(source_code=source, **_options(session, request)), request)
+
+
+def create_job_from_recipe(session: Any, request: dict[str, Any], recipe: Path) -> str:
+    """For an image that has its own trainer, and reads the recipe. Returns the job's name."""
+    from sagemaker.train import ModelTrainer
+
+    return _started(ModelTrainer.from_recipe(str(recipe), **_options(session, request)), request)

@@ -6,10 +6,11 @@ from pydantic import Field
 
 from launcher.recipe.schema.base import Section
 from launcher.recipe.schema.cluster_k8s import K8s
+from launcher.recipe.schema.cluster_serverless import Serverless
 from launcher.recipe.schema.cluster_slurm import Slurm
 from launcher.recipe.schema.cluster_sm_jobs import SmJobs
 
-__all__ = ["Cluster", "K8s", "Local", "Slurm", "SmJobs"]
+__all__ = ["Cluster", "K8s", "Local", "Serverless", "Slurm", "SmJobs"]
 
 
 class Local(Section):
@@ -17,4 +18,4 @@ class Local(Section):
     """Run on this machine."""
 
 
-Cluster = Annotated[Local | Slurm | K8s | SmJobs, Field(discriminator="type")]
+Cluster = Annotated[Local | Slurm | K8s | SmJobs | Serverless, Field(discriminator="type")]

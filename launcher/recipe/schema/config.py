@@ -18,7 +18,7 @@ from launcher.recipe.schema.training import ElasticPolicy, ExpManager, Trainer, 
 _LONGEST_NAME_BYTES = 200  # File systems allow 255, and a hash or a date may be added.
 
 
-def _folder_name(name: str) -> str:
+def folder_name(name: str) -> str:
     if not name.strip() or name.startswith(".") or re.search(r"[/\\\x00-\x1f]", name):
         raise ValueError("must be one folder's name, with no slash and no leading dot; base_results_dir sets the place")
     if len(name.encode()) > _LONGEST_NAME_BYTES:
@@ -32,7 +32,7 @@ def _variable_name(name: str) -> str:
     return name
 
 
-RunName = Annotated[str, AfterValidator(_folder_name)]
+RunName = Annotated[str, AfterValidator(folder_name)]
 
 
 class RunSettings(Section):

@@ -1,0 +1,90 @@
+"""A config from a recipe and overrides, and a config back into a recipe file."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from launcher.api.records import keep_records, stage_records
+from launcher.recipe import compose
+from launcher.recipe.keys import flatten
+from launcher.recipe.nova.config import NovaConfig
+from launcher.recipe.overrides import Override
+from launcher.recipe.saved import saved_text
+from launcher.recipe.schema import Config
+from launcher.recipe.secrets import hide_hub_tokens
+from launcher.support.errors import Refusal
+from launcher.support.files import write_atomically
+
+AnyConfig = Config | NovaConfig
+Overrides = Sequence[str] | Mapping[str, Any] | str | os.PathLike[str]
+_DATA_KEYS = {"train": "recipes.data.train", "val": "recipes.data.val"}
+
+
+def _as_given(value: Any) -> Any:
+    """As the command line would give it, but for lists, which need no parsing."""
+    if isinstance(value, list | tuple):
+        return [item if isinstance(item, dict) else _as_given(item) for item in value]
+    text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    hide_hub_tokens(text)
+    return text
+
+
+def as_overrides(overrides: Overrides) -> list[str | Override]:
+    if isinstance(overrides, Mapping):
+        return [
+            Override(key[1:], "", deletes=True) if key.startswith("~") else Override(key, _as_given(value))
+            for key, value in flatten(overrides).items()
+        ]
+    if isinstance(overrides, str | os.PathLike):
+        is_override = isinstance(overrides, str) and "=" in overrides and not Path(overrides[:255]).exists()
+        return [str(overrides) if is_override else f"recipes={os.fspath(overrides)}"]
+    return list(overrides)
+
+
+def load_any(arguments: Sequence[str | Override], config_dir: str | Path | None, *, check_files: bool) -> AnyConfig:
+    try:
+        return compose.load(arguments, config_dir=config_dir, check_files=check_files)
+    except compose.IsNova:
+        pass
+    from launcher.recipe.nova.compose import draft_nova, finish_nova
+
+    return finish_nova(draft_nova(arguments, config_dir))
+
+
+def load(
+    overrides: Overrides = (),
+    *,
+    train: Any = None,
+    val: Any = None,
+    config_dir: str | Path | None = None,
+    check_files: bool = True,
+) -> AnyConfig:
+    """Compose and validate a config. With `check_files`, the inputs of a job for this machine must exist.
+
+    `overrides` is a list of `KEY=VALUE` as on the command line, a dictionary of the same, or a recipe's name or file.
+    `train` and `val` are each a list of records, a pandas frame, a `datasets` object, or a place as in a recipe.
+    """
+    data = {"train": train, "val": val}
+    if isinstance(overrides, Mapping):  # Data is as welcome under its key.
+        data = {split: overrides.get(key) if data[split] is None else data[split] for split, key in _DATA_KEYS.items()}
+        overrides = {key: value for key, value in overrides.items() if key not in _DATA_KEYS.values()}
+    arguments = as_overrides(overrides)
+    if all(given is None for given in data.values()):
+        return load_any(arguments, config_dir, check_files=check_files)
+    with tempfile.TemporaryDirectory(prefix="hyperlaunch-data-") as scratch:
+        places = stage_records(data, Path(scratch))
+        arguments += [Override(_DATA_KEYS[split], _as_given(place)) for split, place in places.items()]
+        config = compose.load(arguments, config_dir=config_dir, check_files=check_files)
+        return keep_records(config, Path(scratch))
+
+
+def save(config: AnyConfig, path: str | Path) -> Path:
+    """Write the config as a recipe file, which `hyperlaunch recipes=PATH` launches. It holds no secret."""
+    path = Path(path).expanduser().absolute()
+    try:
+        write_atomically(path, saved_text(config))
+    except OSError as error:
+        raise Refusal(f"Cannot write {path}: {error.strerror}.") from error
+    return path

@@ -1,0 +1,1 @@
+"""SageMaker's serverless model customization."""

@@ -1,0 +1,26 @@
+# JumpStart's id for each hub id, as aws/sagemaker-hyperpod-recipes has them. Any other JumpStart id can be given as the model.
+meta-llama/Llama-3.1-8B-Instruct: meta-textgeneration-llama-3-1-8b-instruct
+meta-llama/Llama-3.2-1B-Instruct: meta-textgeneration-llama-3-2-1b-instruct
+meta-llama/Llama-3.2-3B-Instruct: meta-textgeneration-llama-3-2-3b-instruct
+meta-llama/Llama-3.2-11B-Vision-Instruct: meta-vlm-llama-3-2-11b-vision-instruct
+meta-llama/Llama-3.2-90B-Vision-Instruct: meta-vlm-llama-3-2-90b-vision-instruct
+meta-llama/Llama-3.3-70B-Instruct: meta-textgeneration-llama-3-3-70b-instruct
+meta-llama/Llama-4-Scout-17B-16E-Instruct: meta-vlm-llama-4-scout-17b-16e-instruct
+deepseek-ai/DeepSeek-R1-Distill-Llama-8B: deepseek-llm-r1-distill-llama-8b
+deepseek-ai/DeepSeek-R1-Distill-Llama-70B: deepseek-llm-r1-distill-llama-70b
+deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B: deepseek-llm-r1-distill-qwen-1-5b
+deepseek-ai/DeepSeek-R1-Distill-Qwen-7B: deepseek-llm-r1-distill-qwen-7b
+deepseek-ai/DeepSeek-R1-Distill-Qwen-14B: deepseek-llm-r1-distill-qwen-14b
+deepseek-ai/DeepSeek-R1-Distill-Qwen-32B: deepseek-llm-r1-distill-qwen-32b
+openai/gpt-oss-20b: openai-reasoning-gpt-oss-20b
+openai/gpt-oss-120b: openai-reasoning-gpt-oss-120b
+Qwen/Qwen2.5-7B-Instruct: huggingface-llm-qwen2-5-7b-instruct
+Qwen/Qwen2.5-14B-Instruct: huggingface-llm-qwen2-5-14b-instruct
+Qwen/Qwen2.5-32B-Instruct: huggingface-llm-qwen2-5-32b-instruct
+Qwen/Qwen2.5-72B-Instruct: huggingface-llm-qwen2-5-72b-instruct
+Qwen/Qwen3-0.6B: huggingface-reasoning-qwen3-06b
+Qwen/Qwen3-1.7B: huggingface-reasoning-qwen3-1-7b
+Qwen/Qwen3-4B: huggingface-reasoning-qwen3-4b
+Qwen/Qwen3-8B: huggingface-reasoning-qwen3-8b
+Qwen/Qwen3-14B: huggingface-reasoning-qwen3-14b
+Qwen/Qwen3-32B: huggingface-reasoning-qwen3-32b

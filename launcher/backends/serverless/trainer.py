@@ -1,0 +1,133 @@
+"""Send a rendered request through the SDK's SFTTrainer, DPOTrainer, RLVRTrainer or RLAIFTrainer."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from launcher.backends.serverless.settings import Hyperparameter
+from launcher.backends.sm_jobs.aws import client, error_code, on_job_creation
+from launcher.recipe.schema.technique_code import LAMBDA_ARN
+from launcher.recipe.yaml_files import parse_yaml
+from launcher.support.errors import Failure, Refusal, did_you_mean
+
+logger = logging.getLogger(__name__)
+
+_NO_MLFLOW = "none"
+_EVALUATOR_WAIT_SECONDS = 300
+
+
+@contextmanager
+def _sdk_in(region: str) -> Iterator[None]:
+    """Parts of the SDK take the region from the environment, whatever session they are given."""
+    earlier, os.environ["AWS_DEFAULT_REGION"] = os.environ.get("AWS_DEFAULT_REGION"), region
+    try:
+        yield
+    except Refusal:
+        raise
+    except ValueError as error:  # The SDK's word for a model, a judge, a region or data that it cannot use.
+        if "accept_eula" in str(error):
+            raise Refusal(
+                "cluster.accept_eula: this model is gated. Read its licence on its JumpStart page and, if you accept "
+                "it, add cluster.accept_eula=true."
+            ) from error
+        raise Refusal(f"cluster=serverless: {' '.join(str(error).split())}") from error
+    finally:
+        if earlier is None:
+            del os.environ["AWS_DEFAULT_REGION"]
+        else:
+            os.environ["AWS_DEFAULT_REGION"] = earlier
+
+
+def make_trainer(session: Any, request: Mapping[str, Any]) -> Any:
+    """It asks the hub what the model's recipe allows, and creates nothing."""
+    with _sdk_in(session.region_name):
+        from sagemaker import train
+        from sagemaker.core import shapes
+        from sagemaker.core.helper.session_helper import Session
+        from sagemaker.train.common import TrainingType
+
+        arguments = dict(request["arguments"])
+        arguments["training_type"] = TrainingType(arguments["training_type"])
+        for name, shape in (("networking", shapes.VpcConfig), ("stopping_condition", shapes.StoppingCondition)):
+            if name in arguments:
+                arguments[name] = shape(**arguments[name])
+        # Given no ARN, the SDK logs to any MLflow app in the account, or creates one, which is billed.
+        if arguments.setdefault("mlflow_resource_arn", _NO_MLFLOW) == _NO_MLFLOW:
+            on_job_creation(session, lambda job: job.pop("MlflowConfig", None))
+        # Left to itself, the SDK downloads the data to see whether it has images, for its telemetry.
+        return getattr(train, request["trainer"])(**arguments, is_multimodal=False, sagemaker_session=Session(session))
+
+
+def _as_type(given: Hyperparameter, kind: str | None) -> Any:
+    value = given.value
+    if isinstance(value, str) and kind not in ("string", None):
+        value = parse_yaml(value, given.key, typed=True)
+    if kind == "boolean" and not isinstance(value, bool):
+        raise ValueError(f"it must be true or false, got {value}")
+    return int(value) if kind == "integer" and isinstance(value, float) and value.is_integer() else value
+
+
+def set_hyperparameters(trainer: Any, wanted: Mapping[str, Hyperparameter]) -> dict[str, Any]:
+    """Returns those that the model's recipe has."""
+    options, taken, problems = trainer.hyperparameters, {}, []
+    known = options._specs  # The SDK has no public way to them but printing.
+    follows_others = {given.key for name, given in wanted.items() if name in known}
+    for name, given in wanted.items():
+        if name in known:
+            try:
+                taken[name] = _as_type(given, known[name].get("type"))
+                setattr(options, name, taken[name])
+            except (TypeError, ValueError) as error:
+                problems.append(f"{given.key}: for this model, {error}.")
+        elif given.is_asked_for and given.key not in follows_others:
+            problems.append(
+                f"{given.key}: the service's recipe for this model has no {name}.{did_you_mean(name, known, limit=1)} "
+                f"Remove it with ~{given.key}, or use cluster=sm_jobs."
+            )
+    if problems:
+        raise Refusal(*problems)
+    with _sdk_in(trainer.sagemaker_session.boto_region_name):
+        options.validate_length_constraints()
+    return taken
+
+
+def _provide_group(sagemaker: Any, group: str) -> None:
+    from botocore.exceptions import ClientError
+
+    try:
+        sagemaker.describe_model_package_group(ModelPackageGroupName=group)
+    except ClientError as error:
+        if group.startswith("arn:") or error_code(error) not in ("ValidationException", "ResourceNotFound"):
+            raise
+        logger.info("Creating the model package group %s", group)
+        sagemaker.create_model_package_group(ModelPackageGroupName=group)
+
+
+def _registered(trainer: Any, sagemaker: Any, function: str) -> str:
+    """The SDK would register the function itself, but only for a caller who is a role."""
+    from sagemaker.ai_registry.evaluator import Evaluator
+
+    session = trainer.sagemaker_session
+    evaluator = Evaluator.create(
+        trainer.base_job_name, "RewardFunction", function, wait=False, role=trainer.role, sagemaker_session=session
+    )
+    place = {"HubName": evaluator.hub_name, "HubContentType": "JsonDoc", "HubContentName": evaluator.name}
+    deadline = time.monotonic() + _EVALUATOR_WAIT_SECONDS
+    while (state := sagemaker.describe_hub_content(**place)["HubContentStatus"]) != "Available":
+        if "Failed" in state or time.monotonic() > deadline:
+            raise Failure(f"SageMaker did not register {function} as an evaluator: it is {state}.")
+        time.sleep(1)
+    return str(evaluator.arn)
+
+
+def create_job(session: Any, trainer: Any) -> str:
+    """Returns the job's name."""
+    sagemaker = client(session, "sagemaker")
+    with _sdk_in(session.region_name):
+        _provide_group(sagemaker, trainer.model_package_group)
+        if LAMBDA_ARN.fullmatch(reward := getattr(trainer, "custom_reward_function", None) or ""):
+            trainer.custom_reward_function = _registered(trainer, sagemaker, reward)
+        return str(trainer.train(wait=False).training_job_name)

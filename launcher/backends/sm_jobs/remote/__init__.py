@@ -1,0 +1,1 @@
+"""A Python function as a training job, on top of the SageMaker SDK's `@remote`."""

@@ -1,0 +1,49 @@
+"""A failed remote call as one error: the real message, its traceback and the diagnosis."""
+
+import json
+from collections import deque
+from typing import Any
+
+from launcher.backends.sm_jobs.aws import client
+from launcher.backends.sm_jobs.following import log_lines, status_of
+from launcher.backends.sm_jobs.remote.errors import RemoteError
+from launcher.backends.sm_jobs.remote.versions import version_here
+from launcher.runs.diagnosis.findings import beyond, diagnose, diagnose_text
+from launcher.runs.diagnosis.streams import Source
+from launcher.support.logs import redact
+from launcher.support.s3 import split_uri
+
+_LOG_LINES_READ = 2000
+
+
+def _reports(session: Any, place: str) -> list[dict[str, Any]]:
+    s3, (bucket, prefix) = client(session, "s3"), split_uri(place)
+    entries = s3.list_objects_v2(Bucket=bucket, Prefix=f"{prefix}/").get("Contents", ())
+    return [json.load(s3.get_object(Bucket=bucket, Key=entry["Key"])["Body"]) for entry in entries]
+
+
+def _differing_versions(report: dict[str, Any]) -> str:
+    pairs = {
+        name: ((theirs or "none").partition("+")[0], version_here(name)) for name, theirs in report["versions"].items()
+    }
+    differing = [
+        f"{name} {theirs} there and {ours} here" for name, (theirs, ours) in pairs.items() if ours and theirs != ours
+    ]
+    return f"\n\nVersions differ: {'; '.join(differing)}." if differing else ""
+
+
+def error_of(session: Any, job_name: str, failures: str) -> RemoteError:
+    if reports := _reports(session, failures):
+        first = min(reports, key=lambda report: report["time"])  # The others have then only lost their peer.
+        traceback = redact(first["traceback"].rstrip())
+        findings = diagnose_text(traceback, "the job's traceback")
+        text = f"{job_name} failed while {first['phase']}, on rank {first['rank']}:\n\n{traceback}"
+        text += _differing_versions(first) + beyond(text, findings)
+        return RemoteError(
+            text, job_name=job_name, error_type=first["type"], remote_traceback=traceback, findings=findings
+        )
+    status = status_of(client(session, "sagemaker").describe_training_job(TrainingJobName=job_name))
+    log = deque(log_lines(client(session, "logs"), job_name), maxlen=_LOG_LINES_READ)
+    findings = diagnose([Source.of_lines("the job's log", log), Source.of_lines("status", [status.reason])])
+    text = redact(f"{job_name} is {status.state}: {status.reason or 'it left no result'}")
+    return RemoteError(text + beyond(text, findings), job_name=job_name, findings=findings)

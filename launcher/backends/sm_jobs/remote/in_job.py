@@ -1,0 +1,61 @@
+"""The function that the SDK runs in place of the user's. It travels by value, so it uses nothing of ours."""
+
+from typing import Any
+
+
+def run_call(payload: bytes, code: bytes, settings: dict[str, Any]) -> Any:
+    """`payload` is the pickled call, and `code` a zip of the modules that no package index has."""
+    import io
+    import json
+    import os
+    import pickle
+    import sys
+    import tempfile
+    import time
+    import traceback
+    import zipfile
+    from importlib import metadata
+
+    import boto3
+
+    session, rank = boto3.session.Session(region_name=settings["region"]), int(os.environ.get("RANK", 0))
+
+    def report(error: BaseException, phase: str) -> None:
+        """As text. An exception often cannot be unpickled, and the SDK would then raise that in its place."""
+        here = {each.metadata["Name"]: each.version for each in metadata.distributions()}
+        failure = {
+            "rank": rank,
+            "time": time.time(),
+            "phase": phase,
+            "type": type(error).__qualname__,
+            "traceback": "".join(traceback.format_exception(error)),
+            "versions": {name: here.get(name) for name in settings["compared"]},
+        }
+        bucket, _, prefix = settings["failures"].removeprefix("s3://").partition("/")
+        session.client("s3").put_object(Bucket=bucket, Key=f"{prefix}/{rank}.json", Body=json.dumps(failure).encode())
+
+    phase, result = "unpickling the call", None
+    with tempfile.TemporaryDirectory(prefix="hyperlaunch-") as folder:
+        try:
+            if settings["secret"]:
+                secret = session.client("secretsmanager").get_secret_value(SecretId=settings["secret"])
+                os.environ.update(json.loads(secret["SecretString"]))
+            zipfile.ZipFile(io.BytesIO(code)).extractall(folder)
+            sys.path.insert(0, folder)
+            function, args, kwargs = pickle.loads(payload)
+            phase = "running the function"
+            result = function(*args, **kwargs)
+            phase = "pickling the result"
+            if rank == 0:
+                import cloudpickle
+
+                return cloudpickle.dumps(result)
+        except BaseException as error:
+            # The SDK takes any sys.exit for success, and then finds no result.
+            if not isinstance(error, SystemExit) or error.code:
+                traceback.print_exc()
+                report(error, phase)
+                raise RuntimeError(f"{type(error).__name__} while {phase}: {error}"[:900]) from None
+    if rank:
+        raise SystemExit(0)  # Else every rank would upload its result to the same place.
+    return pickle.dumps(None)

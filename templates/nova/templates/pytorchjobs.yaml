@@ -1,0 +1,23 @@
+{{- range $job := .Values.jobs }}
+---
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  name: {{ $job.name }}
+  namespace: {{ quote $.Values.namespace }}
+  {{- include "metadata" $ | nindent 2 }}
+spec:
+  runPolicy:
+    cleanPodPolicy: {{ $.Values.cleanPodPolicy }}
+    backoffLimit: {{ mul $.Values.maxRestarts $job.nodes }}
+  pytorchReplicaSpecs:
+    {{- range $type, $count := dict "Master" 1 "Worker" (sub $job.nodes 1) }}
+    {{- if $count }}
+    {{ $type }}:
+      replicas: {{ $count }}
+      restartPolicy: {{ $.Values.restartPolicy }}
+      template:
+        {{- include "pod" (dict "Values" $.Values "job" $job) | nindent 8 }}
+    {{- end }}
+    {{- end }}
+{{- end }}
