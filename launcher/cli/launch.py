@@ -4,14 +4,13 @@ import argparse
 import shlex
 
 from launcher import __version__
-from launcher.api import launch, load
+from launcher.api import AnyConfig, launch, load
 from launcher.backends.protocol import State
 from launcher.cli import VERBS
 from launcher.cli.arguments import add_config_dir, add_overrides
 from launcher.cli.following import diagnosing_submission, see_through
 from launcher.cli.show import print_config
 from launcher.recipe.overrides import expand_sweep
-from launcher.recipe.schema import Config
 from launcher.support.errors import Failure
 
 
@@ -33,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _sweep(runs: list[list[str]], configs: list[Config]) -> None:
+def _sweep(runs: list[list[str]], configs: list[AnyConfig]) -> None:
     failures, folders = [], []
     for overrides, config in zip(runs, configs, strict=True):
         swept = [override for override in overrides if not all(override in other for other in runs)]

@@ -11,7 +11,7 @@ from launcher.recipe.keys import get_key
 from launcher.recipe.schema import Config
 from launcher.recipe.secrets import hide_hub_tokens
 from launcher.runs.diagnosis.cuda_memory import GpuMemory
-from launcher.runs.diagnosis.scan import STEPS_OF_RECOVERY, Hit, Line, Scan
+from launcher.runs.diagnosis.scan import RANK, STEPS_OF_RECOVERY, STEPS_OF_SUCCESS, Hit, Line, Scan
 from launcher.runs.diagnosis.signatures import Signature
 from launcher.runs.diagnosis.streams import Source
 from launcher.support.logs import redact
@@ -19,7 +19,6 @@ from launcher.support.logs import redact
 _STEPS_PAST_A_WARNING = 3
 _MOST_FINDINGS, _MOST_EVIDENCE = 5, 3
 _NEAR_LINES = 12
-_RANK = re.compile(r"^(?:\[[^]]*\d\]:?|\s*\d+:)+ ?")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
@@ -62,30 +61,29 @@ def beyond(message: str, findings: list[Finding]) -> str:
 
 
 def _rank_of(text: str) -> str:
-    return found[0].strip() if (found := _RANK.match(text)) else ""
+    return found[0].strip() if (found := RANK.match(text)) else ""
 
 
 def _same_rank(lines: list[str], first: str) -> list[str]:
     return [line for line in lines if _rank_of(line) in (_rank_of(first), "")]
 
 
-def _is_at_exit(hit: Hit) -> bool:
-    """Python prints, and ignores, an error in a destructor or an exit handler."""
-    before = _same_rank(hit.before, hit.lines[0].text)
-    starts = [index for index, line in enumerate(before) if "Traceback (most recent call last)" in line]
-    return bool(starts) and starts[-1] > 0 and "Exception ignored" in before[starts[-1] - 1]
-
-
 def _in_order(scan: Scan) -> list[Hit]:
+    """The first real error leads. What only follows from it is left out."""
+
     def went_on(hit: Hit) -> bool:
         return scan.steps_since(hit) >= STEPS_OF_RECOVERY
 
     def is_passed(hit: Hit) -> bool:
         return scan.steps_since(hit) >= _STEPS_PAST_A_WARNING
 
+    def is_harmless(hit: Hit) -> bool:
+        is_vague = hit.signature.role in ("unknown", "echo")
+        return scan.steps_since(hit) >= (_STEPS_PAST_A_WARNING if is_vague else STEPS_OF_SUCCESS)
+
     hits = sorted(scan.hits.values(), key=lambda hit: hit.position)
-    hits = [hit for hit in hits if not (hit.signature.passing and is_passed(hit)) and not _is_at_exit(hit)]
-    if all(is_passed(hit) and hit.signature.role in ("unknown", "echo") for hit in hits):
+    hits = [hit for hit in hits if not (hit.signature.passing and is_passed(hit))]
+    if all(map(is_harmless, hits)):
         return []
     live = {hit.signature.kind for hit in hits if not went_on(hit)}
     present = {hit.signature.kind for hit in hits}
@@ -110,7 +108,7 @@ def _in_order(scan: Scan) -> list[Hit]:
 def _refined(hit: Hit) -> Signature:
     signature, first = hit.signature, hit.lines[0].text
     if signature.kind == "cuda_oom":
-        wrapped = " ".join([first, *(_RANK.sub("", line) for line in _same_rank(hit.after, first))])
+        wrapped = " ".join([first, *(RANK.sub("", line) for line in _same_rank(hit.after, first))])
         memory = next(filter(None, map(GpuMemory.read, [wrapped, *(line.text for line in hit.lines)])), None)
         if memory is None:
             return signature
@@ -132,7 +130,7 @@ def _distinct(lines: list[Line]) -> list[str]:
     """Without the same message from other ranks, and from other copies of the log."""
     kept: dict[str, str] = {}
     for line in lines:
-        words = re.sub(r"[\d\W]+", " ", _RANK.sub("", line.text).partition(": ")[2] or line.text)
+        words = re.sub(r"[\d\W]+", " ", RANK.sub("", line.text).partition(": ")[2] or line.text)
         if not any(words in other or other in words for other in kept):
             kept[words] = line.text
     return list(kept.values())

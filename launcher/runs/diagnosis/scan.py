@@ -1,6 +1,8 @@
 """One pass over logs that keeps a few lines for each signature. Arrow's RE2 takes time linear in the text."""
 
+import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,9 +15,13 @@ from launcher.runs.diagnosis.streams import Source
 
 # Other ranks may still log a step after an error. This many show that the job went on.
 STEPS_OF_RECOVERY = 10
+STEPS_OF_SUCCESS = 10**9
+# Signatures in one expression. With all in one, RE2's automaton outgrows its memory, and is 100 times slower.
+_GROUP_SIZE = 16
 _LINES_BEFORE, _LINES_AFTER = 40, 12
 _MOST_LINES_KEPT = 8
 _LONGEST_LINE, _LEAD_BYTES = 1500, 300
+RANK = re.compile(r"^(?:\[[^]]*\d\]:?|\s*\d+:)+ ?")
 Rows = NDArray[np.int64]
 
 
@@ -53,13 +59,26 @@ def _excerpt(line: pa.Array, pattern: str) -> str:
     return "..." * bool(start) + str(text[start : start + _LONGEST_LINE].decode(errors="replace").rstrip())
 
 
+def _ignored_by_python(lines: pa.Array) -> Iterator[int]:
+    """The rows of errors in destructors and exit handlers, which are printed and end nothing."""
+    for start in np.flatnonzero(_matches(lines, "Exception ignored (in|on)")) + 1:
+        for row, text in enumerate(_texts(lines[start : start + _LINES_BEFORE]), start):
+            if not RANK.sub("", text).startswith((" ", "Traceback")):
+                yield row
+                break
+
+
+def _any_signature(signatures: Sequence[Signature]) -> str:
+    return any_of([each.pattern for each in signatures])
+
+
 def _owners(lines: pa.Array, rows: Rows, signatures: Sequence[Signature]) -> Iterator[tuple[Signature, Rows]]:
     """Share out rows that match one of the signatures. Halving the table keeps a flood of errors to a few passes."""
     if len(rows) and len(signatures) == 1:
         yield signatures[0], rows
     elif len(rows):
         first, second = signatures[: len(signatures) // 2], signatures[len(signatures) // 2 :]
-        in_first = _matches(lines.take(rows), any_of([each.pattern for each in first]))
+        in_first = _matches(lines.take(rows), _any_signature(first))
         yield from _owners(lines, rows[in_first], first)
         yield from _owners(lines, rows[~in_first], second)
 
@@ -68,7 +87,8 @@ class Scan:
     def __init__(self) -> None:
         self.hits: dict[str, Hit] = {}
         self._table = table()
-        self._any_signature = any_of([each.pattern for each in self._table.signatures])
+        signatures = self._table.signatures
+        self._groups = [signatures[at : at + _GROUP_SIZE] for at in range(0, len(signatures), _GROUP_SIZE)]
         self._position = self._steps = 0
 
     def steps_since(self, hit: Hit) -> int:
@@ -89,19 +109,25 @@ class Scan:
             self._position += len(lines)
 
     def _found(self, lines: pa.Array) -> Iterator[tuple[Signature, Rows]]:
-        rows = np.flatnonzero(_matches(lines, self._any_signature))
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            masks = list(pool.map(lambda group: _matches(lines, _any_signature(group)), self._groups))
+        rows = np.flatnonzero(np.any(masks, axis=0))
         if len(rows):
             rows = rows[~_matches(lines.take(rows), self._table.noise)]
-        for signature, own in _owners(lines, rows, self._table.signatures):
-            kept = own if signature.passing else own[~_matches(lines.take(own), self._table.warnings)]
-            if len(kept):
-                yield signature, kept
+            rows = np.setdiff1d(rows, np.fromiter(_ignored_by_python(lines), np.int64))
+        for group, mask in zip(self._groups, masks, strict=True):
+            for signature, own in _owners(lines, rows[mask[rows]], group):
+                kept = own if signature.passing else own[~_matches(lines.take(own), self._table.warnings)]
+                if len(kept):
+                    yield signature, kept
+            rows = rows[~mask[rows]]
 
     def _search(self, lines: pa.Array, name: str, numbers: Rows, earlier: list[str]) -> None:
         found = list(self._found(lines))
-        if not found and all(self.steps_since(hit) >= STEPS_OF_RECOVERY for hit in self.hits.values()):
+        if not found and all(self.steps_since(hit) >= STEPS_OF_SUCCESS for hit in self.hits.values()):
             return  # No count of steps would change anything.
-        gains = _matches(lines, self._table.progress) + STEPS_OF_RECOVERY * _matches(lines, self._table.success)
+        marks = {self._table.progress: 1, self._table.started: STEPS_OF_RECOVERY, self._table.success: STEPS_OF_SUCCESS}
+        gains = np.sum([worth * _matches(lines, pattern) for pattern, worth in marks.items()], axis=0)
         for _, rows in found:
             gains[rows] = 0
         steps = self._steps + np.cumsum(gains)

@@ -27,6 +27,7 @@ class Table:
     noise: str
     warnings: str
     progress: str
+    started: str
     success: str
     signatures: list[Signature]
 

@@ -17,16 +17,21 @@ noise:
   - '^(\S*\[[^]]*\]:?|\s*\d+:)?[\s|]*(raise|except|assert|if|elif|return|class|def|import|from) [\w(]'
   - '^(\S*\[[^]]*\]:?)?\s*(#|f?["''][^"'']*["''][,)]*\s*$|File "[^"]*", line \d+)'
   - '["''](prompt|completion|content|instruction|question|answer|chosen|rejected|text)["'']: ["''\[]'
-  - 'NCCL INFO'
-  - '\bretrying\b|will retry|\[Retry \d'
+  - '^\s*(│|-+> +\d+ |\d+ +(if|raise|except) )'
+  - 'NCCL INFO|: [WE] (tensorflow|external)/'
+  - '(errors?|failures?|events?|count)["'']? *[:=] *(0|none|false)\s*$'
+  - '\bretrying\b|will retry|falling back|\[Retry \d'
 warnings:
   - '(?-i)\bWARNING\b|[A-Za-z]Warning: |(^|\] )warning: |\[W[ \d]|(^|\s)W\d{4} |\[warning\]|\[WARN\]'
 # A step was taken.
 progress:
   - '(\b|train_)loss["'']?\s*[:=|]?\s*["'']?-?\d+\.\d'
-# The job reached its end, or got past a wait.
+# The training reached its end.
 success:
-  - 'train_runtime|Training completed\. Do not forget|Training job completed|The tuned model is in|`Trainer.fit` stopped'
+  - 'train_runtime|Training completed\. Do not forget|Training job completed|Reporting training SUCCESS'
+  - 'The tuned model is in|`Trainer.fit` stopped: `max'
+# The job got past a wait.
+started:
   - 'Successfully (assigned|pulled image)|Training image download completed|Preparing the instances for training'
 
 signatures:
@@ -68,7 +73,7 @@ signatures:
   - kind: shared_memory
     match:
       - '(insufficient|out of) shared memory|(creating|attaching to|allocate) shared memory( segment|\(shm\))'
-      - '/dev/shm.*(no space left|failed|error)|(failed|unable|no space left).*/dev/shm'
+      - '/dev/shm.*no space left|no space left.*/dev/shm|(failed|unable) to \w+ (\w+ )?\W?/dev/shm'
       - 'unable to (write to|resize|open shared memory object|mmap .*) (file )?</torch_'
       - 'posix_fallocate failed|killed by signal: Bus error|Bus error( +\(core dumped\)|\s*$)|\bSIGBUS\b'
     cause: Shared memory (/dev/shm) is full. A container gets only 64 MB by default.
@@ -159,6 +164,7 @@ signatures:
     match:
       - 'no (usable |socket |listening )+interface found|Unable to find (address|interface) for'
       - '(NCCL|GLOO)_SOCKET_IFNAME.{0,60}(not found|invalid|no such)|ifa != nullptr'
+      - '(NCCL WARN|socket\w*Connect).*connect to (172\.1[78]\.0\.1|169\.254\.)\S* (failed|returned)'
       - '(socket\w*Connect|socketPoll\w*|Call to connect|Connect to \S+ failed).*(no route to host|unreachable)'
     cause: >-
       NCCL or Gloo found no network interface that reaches the other nodes. NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME
@@ -287,7 +293,8 @@ signatures:
     fix: Upgrade the package that the traceback names, or pin `numpy<2`.
   - kind: abi_mismatch
     match:
-      - 'undefined symbol|version .(GLIBC(XX)?|CXXABI|libcu\w+\.so)\S* not found|operator torchvision::\w+ does not exist'
+      - '(error|exception).*undefined symbol|undefined symbol: (_Z|__nvJit|nccl)'
+      - 'version .(GLIBC(XX)?|CXXABI|libcu\w+\.so)\S* not found|operator torchvision::\w+ does not exist'
       - 'compiled with different CUDA (major )?versions|CUDA version .*(mismatches|does not match) the version'
       - 'CUDAMismatchException|cuDNN version incompatibility|Mismatched NCCL version|Symbol not found: _'
     cause: A compiled package, such as flash-attn, was built for another torch, CUDA or C++ library (an ABI mismatch).
@@ -296,7 +303,7 @@ signatures:
       or use an image in which the versions match.
   - kind: missing_library
     match:
-      - '(Error|Exception|error while loading shared libraries|Could not load library).*cannot open shared object file'
+      - '((?-i:Error|Exception)|error while loading shared libraries|Could not load library).*cannot open shared object file'
       - 'CUDA Setup failed despite|(CUDA|bitsandbytes) binary not found|CUDA_HOME (does not exist|environment variable is not set)'
       - 'Failed to find C compiler|fatal error: Python\.h|Ninja is required|No such file or directory: \S*nvcc'
     cause: A shared library or build tool that a package needs is not installed, or is of another CUDA version.
@@ -331,6 +338,7 @@ signatures:
   - kind: version_conflict
     match:
       - 'is required for a normal functioning of this module|ResolutionImpossible|No matching distribution found'
+      - 'package version to be greater|Requires \S+ version [<>=].* but got|Error: .*requires \S+ ?>= ?\d'
       - 'requires the latest version of|Found an incompatible version of|Could not install .* beside torch|VersionConflict'
     cause: The packages that the job needs cannot be installed together, or are installed in versions that conflict.
     fix: Install the versions that the message asks for, give the nodes a package index, or use an image that has them.
@@ -367,13 +375,13 @@ signatures:
   - kind: torn_checkpoint
     match:
       - 'PytorchStreamReader failed|failed finding central directory|pickle data was truncated|EOFError: Ran out of input'
-      - 'Can.t find a valid checkpoint|No valid checkpoint found|unexpected EOF, expected \d+ more bytes'
+      - 'Can.t find a valid checkpoint|Error: No valid checkpoint found|unexpected EOF, expected \d+ more bytes'
       - '(No such file|NotFoundError|does not exist).*(checkpoint-\d+|global_step\d+|trainer_state\.json|/\.metadata|\.distcp)'
     cause: A checkpoint is incomplete or corrupt. It was cut off by a kill or a full disk while it was written or copied.
     fix: Move it aside and resume from the one before it. If it is a model's weights, download them again.
   - kind: incomplete_weights
     match:
-      - 'Error while deserializing header|HeaderTooLarge|HeaderTooSmall|MetadataIncompleteBuffer|InvalidHeaderDeserialization'
+      - 'Error while deserializing( header|:)|file not fully covered|HeaderTooLarge|HeaderTooSmall|MetadataIncompleteBuffer|InvalidHeaderDeserialization'
       - 'Consistency check failed|IncompleteRead\(|invalid load key|without having git-lfs installed|Unable to load weights from'
       - 'no file named .*(\.safetensors|pytorch_model\.bin)|does not appear to have (a file|files) named'
       - '(No such file|NotFoundError).*(\.safetensors|pytorch_model[\w-]*\.bin)|is not a valid JSON file'
@@ -584,7 +592,7 @@ signatures:
     fix: Compare cluster.partition, cluster.account, cluster.time_limit and the nodes and GPUs with `sinfo -o "%P %l %D %G %m"`.
   - kind: aws_access
     match:
-      - 'AccessDenied|is not authorized to perform|Unable to locate credentials|ExpiredToken|InvalidClientTokenId|Could not assume role'
+      - 'AccessDenied|is not authorized to perform|Unable to locate credentials|ExpiredToken|InvalidClientTokenId|(Could not|unable to) assume (the )?role'
       - '\(403\) when calling|InvalidAccessKeyId'
     cause: AWS refused a call. The credentials are missing or expired, or the role lacks the permission.
     fix: Renew the credentials, or allow the action in the message for the job's role.
