@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install models demo test test-fast test-full test-gpu test-awq lint pins
+.PHONY: install models demo test test-fast test-full test-gpu test-awq bench-gpu lint pins
 
 install: .venv/.installed
 
@@ -33,6 +33,10 @@ test-full: models
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+# Under ten minutes, with no download.
+bench-gpu: install
+	$(BIN)/python -m benchmarks.gpu
 
 # The awq extra pins NumPy below what the rest uses, so it gets an environment of its own.
 test-awq:
