@@ -55,7 +55,7 @@ class Trainer:
         self.technique = technique_for(self.parts)
 
     def start(self) -> tuple[int, str]:
-        """All ranks look ahead, then load the latest checkpoint. Returns its step and metrics, or raises Interrupted."""
+        """All ranks look ahead, then load the latest checkpoint. Returns its step and metrics. Raises Interrupted."""
         started = time.perf_counter()
         self.technique.look_ahead()
         self._seconds_ahead = time.perf_counter() - started

@@ -51,7 +51,7 @@ def _daemon(folder, *command, env=None):
             process.wait()
 
 
-def _slurm_conf(folder):
+def _slurm_conf(folder, nodes):
     user = getpass.getuser()
     settings = {
         "ClusterName": "tests",
@@ -80,18 +80,18 @@ def _slurm_conf(folder):
         "EnforcePartLimits": "ALL",
     }
     node = "NodeName={} NodeHostname=localhost NodeAddr=127.0.0.1 Port={} CPUs=16 RealMemory=8000 Gres=gpu:2"
-    lines = [f"{key}={value}" for key, value in settings.items()] + [node.format(n, free_port()) for n in NODES]
+    lines = [f"{key}={value}" for key, value in settings.items()] + [node.format(n, free_port()) for n in nodes]
     return "\n".join([*lines, "PartitionName=dev Nodes=ALL Default=YES MaxTime=INFINITE State=UP", ""])
 
 
 @contextmanager
-def slurm_cluster():
+def slurm_cluster(nodes=NODES):
     """Yields the variables that lead Slurm's commands to it."""
     require("slurmctld", "slurmd", "munged", "sbatch")
     with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as name, ExitStack() as stack:  # Short, for sockets.
         folder = Path(name)
         env = {"SLURM_CONF": str(folder / "slurm.conf")}
-        (folder / "slurm.conf").write_text(_slurm_conf(folder))
+        (folder / "slurm.conf").write_text(_slurm_conf(folder, nodes))
         (folder / "state").mkdir()
         for index in range(2):  # Slurm takes any character device for a GPU.
             (folder / f"gpu{index}").symlink_to("/dev/null")
@@ -102,10 +102,10 @@ def slurm_cluster():
         stack.enter_context(_daemon(folder, "munged", "-F", "--force", f"--socket={folder}/munge.socket", *files))
         wait_until((folder / "munge.socket").exists, "munge", timeout=60)
         stack.enter_context(_daemon(folder, "slurmctld", "-D", "-c", env=env))
-        for node in NODES:
+        for node in nodes:
             stack.enter_context(_daemon(folder, "slurmd", "-D", "-N", node, env=env))
         idle = ("sinfo", "-h", "-N", "-t", "idle", "-o", "%N")
-        wait_until(lambda: output_of(*idle, env=env, check=False).split() == NODES, "Slurm's nodes", timeout=120)
+        wait_until(lambda: output_of(*idle, env=env, check=False).split() == list(nodes), "Slurm's nodes", timeout=120)
         yield env
 
 

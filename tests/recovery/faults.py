@@ -13,9 +13,12 @@ from launcher.training.layout import Layout
 from launcher.training.loop import Loop
 from launcher.training.optimizer import Optimizer
 from launcher.training.recovery.layout import ReformingLayout
+from launcher.training.rollouts.sampler import OwnSampler
+from tests.support.helpers import wait_until
 from tests.training import faults
 
 STUCK = 0  # In place of a signal: the main thread waits for ever, while the process goes on beating.
+HARMLESS = signal.SIGCONT
 IN_A_STEP = ("forward", "backward", "sum", "update", "row")
 
 
@@ -25,6 +28,7 @@ class Strike:
     moment: str
     step: int | None = None  # By default, at the first chance.
     number: int = signal.SIGKILL
+    together: bool = False  # It waits until all such strikes have reached their moments.
 
 
 def before(owner, name, action):
@@ -62,7 +66,7 @@ def _lose_the_last_answer(hit):
 
     def combined(optimizer):
         norm = combine(optimizer)
-        hit(instead=lambda: (time.sleep(0.3), _raise(RuntimeError("Connection closed by peer (injected)"))))
+        hit(instead=lambda: _raise(RuntimeError("Connection closed by peer (injected)")))
         return norm
 
     Optimizer.combine_gradients = combined
@@ -75,7 +79,9 @@ def _raise(error):
 def _arm(moment, hit):
     plain = {
         "sum": (Layout, "sum_over_replicas"),
+        "update_done": (Loop, "_close_step"),
         "row": (Loop, "_write_row"),
+        "generation": (OwnSampler, "_before_pass"),
         "forming": (Layout, "form_groups"),
         "restore": (Saver, "restore"),
         "save": (FolderStore, "write"),
@@ -93,12 +99,15 @@ def _arm(moment, hit):
 def strike(marks: Path, strikes, rank):
     """For `functools.partial`. A strike that has happened leaves a file in `marks`, with the time."""
     faults._track_steps()
+    joint = [marks / f"strike-{number}" for number, planned in enumerate(strikes) if planned.together]
     for number, planned in enumerate(strikes):
 
         def hit(first=None, instead=None, planned=planned, mark=marks / f"strike-{number}"):
             if planned.step not in (None, faults._now["step"]) or mark.exists():
                 return
             mark.write_text(str(time.time()))
+            if planned.together:
+                wait_until(lambda: all(map(Path.exists, joint)), "the other strikes")
             if first:
                 first()
             if instead:

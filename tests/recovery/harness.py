@@ -6,11 +6,19 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from safetensors.torch import load_file
+
 from launcher.training.recovery.keeper import Keeper
 from tests.support.helpers import free_port
 from tests.training.harness import FORKS, Trained, run_worker, write_run_folder
 
 CHECKPOINTLESS = ["recipes.checkpointless.enabled=true", "recipes.exp_manager.save_minutes=0"]
+_ONE_AT_A_TIME = threading.Lock()  # A start polls every other fork, and two polls at once lose its exit status.
+
+
+def weights_of(run):
+    (path,) = run.outputs.model_dir.glob("*.safetensors")
+    return load_file(path)
 
 
 class Fork:
@@ -19,11 +27,13 @@ class Fork:
     def __init__(self, folder, environment, fault):
         place = [int(environment[name]) for name in ("RANK", "WORLD_SIZE")]
         self._process = FORKS.Process(target=run_worker, args=(folder, *place, environment, fault))
-        self._process.start()
+        with _ONE_AT_A_TIME:
+            self._process.start()
         self.pid = self._process.pid
 
     def poll(self):
-        return self._process.exitcode
+        with _ONE_AT_A_TIME:
+            return self._process.exitcode
 
     def send_signal(self, number):
         if self.poll() is None:
@@ -36,15 +46,14 @@ class KeptJob:
 
     def __init__(self, path, overrides, devices, nodes=1, fault=None):
         self.folder = write_run_folder(path, [*CHECKPOINTLESS, *overrides])
-        self._devices, self._fault, self._starting = devices, fault, threading.Lock()
+        self._devices, self._fault = devices, fault
         self._place = {"PET_NNODES": str(nodes), "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
         self.stop, self.workers = threading.Event(), {rank: [] for rank in range(nodes * devices)}
         self._threads = ThreadPoolExecutor(nodes)
         self.nodes = [self._threads.submit(self._keep, node) for node in range(nodes)]
 
     def _start(self, variables):
-        with self._starting:
-            worker = Fork(self.folder, os.environ | dict(variables), self._fault)
+        worker = Fork(self.folder, os.environ | dict(variables), self._fault)
         self.workers[int(variables["RANK"])].append(worker)
         return worker
 

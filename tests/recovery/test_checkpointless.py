@@ -6,11 +6,13 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from launcher.support.errors import EXIT_STOPPED
-from tests.recovery.faults import IN_A_STEP, STUCK, Strike, strike
-from tests.recovery.harness import KeptJob
+from tests.alignment.records import pairs, questions
+from tests.alignment.support import mine
+from tests.recovery.faults import HARMLESS, IN_A_STEP, STUCK, Strike, strike
+from tests.recovery.harness import KeptJob, weights_of
+from tests.support.helpers import write_jsonl
 from tests.training import faults
 from tests.training.harness import train
 
@@ -22,11 +24,6 @@ STEPS = 6
 
 def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
-
-
-def weights_of(run):
-    (path,) = run.outputs.model_dir.glob("*.safetensors")
-    return load_file(path)
 
 
 @pytest.fixture
@@ -79,7 +76,8 @@ def test_two_kills_at_seeded_moments_one_of_them_of_rank_0(survive, layout, tuni
 def test_a_death_in_mid_update_with_survivors_on_both_sides_of_it(survive, layout):
     """Under HSDP, the only survivor with rank 1's part of the model is the one that has not made the update."""
     overrides, processes = LAYOUTS[layout]
-    strikes = [Strike(1, "update", 3), Strike(processes - 1, "behind", 3)]
+    strikes = [Strike(1, "update", 3, together=True), Strike(processes - 1, "behind", 3, together=True)]
+    strikes.append(Strike(0, "update_done", 3, HARMLESS, together=True))
     replaced, log = survive(strikes, overrides, processes, ["tuning=full"])
     assert replaced == {1: 1}
     assert "after step 3, with no checkpoint read" in log
@@ -113,7 +111,7 @@ def test_a_death_while_the_groups_form(survive):
 
 
 def test_a_whole_replica_dies_on_the_other_node_while_a_checkpoint_is_written(survive):
-    strikes = [Strike(1, "save"), Strike(2, "row", 4), Strike(3, "row", 4)]
+    strikes = [Strike(1, "save"), *(Strike(rank, "row", 4, together=True) for rank in (2, 3))]
     replaced, log = survive(strikes, HSDP, 4, settings=["recipes.exp_manager.save_steps=1"], nodes=2)
     assert replaced == {1: 1, 2: 1, 3: 1}
     assert "Continuing from the checkpoint" not in log
@@ -121,10 +119,24 @@ def test_a_whole_replica_dies_on_the_other_node_while_a_checkpoint_is_written(su
 
 @pytest.mark.parametrize("save_steps", [2, full(0)])
 def test_with_no_surviving_replica_it_falls_back_and_says_so(survive, save_steps):
-    strikes = [Strike(1, "row", 5), Strike(3, "row", 5)]
+    strikes = [Strike(rank, "row", 5, together=True) for rank in (1, 3)]
     _, log = survive(strikes, HSDP, 4, settings=[f"recipes.exp_manager.save_steps={save_steps}"])
     assert "No replica survived: falling back to the last checkpoint" in log
     assert ("Continuing from the checkpoint of step" in log) == bool(save_steps)
+
+
+def test_dpo_keeps_its_reference(survive, tmp_path):
+    dpo = ["technique=dpo", f"recipes.data.train={write_jsonl(tmp_path / 'pairs.jsonl', pairs(20))}"]
+    assert survive([Strike(0, "backward", 3)], extra=dpo)[0] == {0: 1}
+
+
+@pytest.mark.parametrize("layout", ["hsdp", full("ddp")])
+def test_rl_keeps_its_reference_through_a_death_in_mid_generation(survive, tmp_path, layout):
+    settings = ["technique=rlvr", f"recipes.data.train={write_jsonl(tmp_path / 'prompts.jsonl', questions(12))}"]
+    own = (f"rewards=[{mine('letters')}]", "beta=0.1", "max_new_tokens=6", "group_size=4", "gather=blocks")
+    settings += [f"recipes.technique.{setting}" for setting in own]
+    settings += ["recipes.training.max_steps=3", "recipes.training.learning_rate=2e-3"]
+    assert survive([Strike(1, "generation", 2)], *LAYOUTS[layout], extra=settings)[0] == {1: 1}
 
 
 def _out_of_memory_then_killed(marks, rank):

@@ -70,7 +70,26 @@ def write_run_folder(path, overrides):
     return folder
 
 
-def train(path, overrides, processes=1, fault=None):
+@dataclass
+class Started:
+    folder: RunFolder
+    workers: list
+
+    def finish(self):
+        try:
+            for worker in self.workers:
+                worker.join(timeout=300)
+            return Trained(self.folder, [worker.exitcode for worker in self.workers])
+        finally:
+            self.kill()
+
+    def kill(self):
+        for worker in self.workers:
+            if worker.is_alive():
+                os.kill(worker.pid, signal.SIGKILL)
+
+
+def start(path, overrides, processes=1, fault=None):
     """`fault(rank)` runs in each worker before it starts."""
     folder = write_run_folder(path, overrides)
     folder.outputs().failure_file.unlink(missing_ok=True)
@@ -81,11 +100,8 @@ def train(path, overrides, processes=1, fault=None):
     ]
     for worker in workers:
         worker.start()
-    try:
-        for worker in workers:
-            worker.join(timeout=300)
-        return Trained(folder, [worker.exitcode for worker in workers])
-    finally:
-        for worker in workers:
-            if worker.is_alive():
-                os.kill(worker.pid, signal.SIGKILL)
+    return Started(folder, workers)
+
+
+def train(path, overrides, processes=1, fault=None):
+    return start(path, overrides, processes, fault).finish()

@@ -132,7 +132,7 @@ class RecoveringJob(Job):
         self._lost_at = self._lost_at or time.monotonic()
         layout.leave()
         if trainer:
-            with suppress(RuntimeError):  # The save is made again, and fails again if the disk is the trouble.
+            with suppress(Exception):  # The save is made again, and fails again if the disk is the trouble.
                 trainer.saver.wait()
             trainer.saver.forget()
             if layout.spoilt_a_pass:
@@ -172,7 +172,7 @@ class RecoveringJob(Job):
         if not self._stop_requested():
             minutes = self._config.recipes.trainer.timeout_minutes
             raise torch.distributed.DistNetworkError(
-                f"A worker is missing, and none took its place in {minutes:g} minutes (recipes.trainer.timeout_minutes)."
+                f"A worker is missing, and was not replaced in {minutes:g} minutes (recipes.trainer.timeout_minutes)."
             )
         if self._first:
             self._note(replace(self._outputs.progress() or Progress("stopped"), state="stopped"))

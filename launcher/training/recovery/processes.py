@@ -1,4 +1,4 @@
-"""Starting a keeper's workers. `python -m` of this module is a worker that loads its libraries, then learns its place."""
+"""Starting a keeper's workers. Run as a module, this is a worker that loads its libraries, then learns its place."""
 
 import json
 import os

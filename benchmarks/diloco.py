@@ -1,0 +1,89 @@
+"""DiLoCo beside DDP on the same tokens: validation loss, and bytes on the network.
+
+A Llama of 0.1M parameters learns a text, byte by byte, from random weights.
+
+python -m benchmarks.diloco [--text FILE] [--seed N]
+"""
+
+import argparse
+import os
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tests.support.tiny import save_tiny_model
+from tests.training.harness import Trained, start, train
+
+SHAKESPEARE = Path(__file__).resolve().parents[2] / "shared" / "data" / "text_tinyshakespeare.txt"
+REPLICAS, STEPS, BATCH = 3, 400, 24
+
+
+def count_summed_bytes(path: Path, rank: int) -> None:
+    """In a worker: note the size of each sum over the replicas."""
+    from launcher.training.layout import Layout
+
+    add_up = Layout.sum_over_replicas
+
+    def counted(layout: Layout, tensors: Iterable[Any]) -> None:
+        tensors = list(tensors)
+        if rank == 0:
+            with path.open("a") as file:
+                file.write(f"{sum(tensor.nbytes for tensor in tensors)}\n")
+        add_up(layout, tensors)
+
+    Layout.sum_over_replicas = counted  # type: ignore[assignment, method-assign]
+
+
+def ddp(folder: Path, job: list[str]) -> tuple[Trained, int]:
+    sizes = folder / "summed"
+    run = train(folder / "ddp", [*job, "recipes.trainer.strategy=ddp"], REPLICAS, partial(count_summed_bytes, sizes))
+    # A ring all-reduce sends each byte 2(N-1) times in all.
+    return run, 2 * (REPLICAS - 1) * sum(map(int, sizes.read_text().split()))
+
+
+def diloco(folder: Path, job: list[str], inner_steps: int) -> tuple[Trained, int]:
+    own = {"replicas": REPLICAS, "inner_steps": inner_steps, "store": folder / f"store-{inner_steps}"}
+    job = [*job, "recipes.trainer.strategy=diloco", *(f"recipes.diloco.{key}={value}" for key, value in own.items())]
+    started = [start(folder / f"h{inner_steps}-{n}", [*job, f"recipes.diloco.replica={n}"]) for n in range(REPLICAS)]
+    for replica in started:
+        replica.workers[0].join()
+    runs = [replica.finish().succeeded() for replica in started]
+    return runs[0], sum(moved or 0 for run in runs for moved in run.column("exchanged_bytes"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, default=SHAKESPEARE)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if not options.text.is_file():
+        parser.error(f"{options.text} does not exist. Give a text of about a megabyte with --text.")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        model = save_tiny_model(folder / "model", hidden_size=64, intermediate_size=160, initializer_range=0.02)
+        training = {"global_batch_size": BATCH, "max_steps": STEPS, "val_steps": STEPS, "learning_rate": 3e-3}
+        job = [
+            f"recipes.model.name_or_path={model}",
+            "technique=pretrain",
+            "tuning=full",
+            f"recipes.run.seed={options.seed}",
+        ]
+        job += [f"recipes.data.train={options.text}", "recipes.data.max_length=64", "recipes.data.val_fraction=0.02"]
+        job += ["recipes.exp_manager.show_sample=false", *(f"recipes.training.{k}={v}" for k, v in training.items())]
+        alone = [*job, f"recipes.training.global_batch_size={BATCH // REPLICAS}"]
+        cases = {
+            "DDP": lambda: ddp(folder, job),
+            **{f"DiLoCo, {steps} inner steps": partial(diloco, folder, job, steps) for steps in (10, 50)},
+            "one replica alone": lambda: (train(folder / "alone", alone), 0),
+        }
+        for title, case in cases.items():
+            run, moved = case()
+            tokens, loss = sum(run.succeeded().column("tokens")), run.column("val_loss")[-1]
+            print(f"{title}: {tokens:,} tokens, validation loss {loss:.3f}, {moved / 1e6:,.1f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""Replicas as processes that share nothing but a store."""
+
+import json
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from launcher.support.errors import EXIT_REFUSED, EXIT_STOPPED
+from launcher.training.checkpoints.stores import store_at
+from launcher.training.diloco.exchange import Exchange
+from launcher.training.diloco.rounds import Rounds
+from tests.alignment.records import pairs
+from tests.recovery.faults import Strike, before, strike
+from tests.recovery.harness import weights_of
+from tests.support.helpers import wait_until, write_jsonl
+from tests.support.tiny import chats
+from tests.training.harness import start
+
+pytestmark = pytest.mark.slow
+IMPATIENT = "recipes.diloco.wait_minutes=0.001"
+AS_PLAIN = ["recipes.diloco.outer_learning_rate=1", "recipes.diloco.outer_momentum=0"]
+
+
+@pytest.fixture
+def store(request, tmp_path):
+    on_s3 = getattr(request, "param", "folder") == "s3"
+    return f"{request.getfixturevalue('bucket')}/meet" if on_s3 else str(tmp_path / "meet")
+
+
+@pytest.fixture
+def replica(job, store, tmp_path):
+    """Starts one replica of three. A round has two of the six steps."""
+    started = []
+
+    def run(number, *overrides, processes=1, fault=None, name="replica"):
+        own = {"replicas": 3, "inner_steps": 2, "replica": number}
+        own["store"] = store if store.startswith("s3://") else Path(store).as_uri()
+        settings = ["recipes.trainer.strategy=diloco", *(f"recipes.diloco.{key}={own[key]}" for key in own)]
+        started.append(start(tmp_path / f"{name}-{number}", [*job, *settings, *overrides], processes, fault))
+        return started[-1]
+
+    yield run
+    for each in started:
+        each.kill()
+
+
+def finish_alike(replicas):
+    first, *others = runs = [each.finish().succeeded() for each in replicas]
+    for other in others:
+        torch.testing.assert_close(weights_of(other), weights_of(first), atol=0, rtol=0)
+        assert other.column("loss") == first.column("loss")
+    assert first.column("step") == list(range(1, len(first.column("step")) + 1))
+    return runs
+
+
+def members(store):
+    exchange = Exchange(store, 3)
+    return [list(found) for number in (1, 2, 3) if (found := exchange.members(number))]
+
+
+def hold_for(expected, rank):
+    """Keeps a round open until these replicas have delivered, so that no test depends on who is how fast."""
+
+    def wait(rounds):
+        number = rounds.done + 1
+        delivered = partial(rounds.exchange.has_delivered, step=rounds.last_step(number))
+        wait_until(lambda: rounds.exchange.members(number) or all(map(delivered, expected[number])), "the others")
+
+    before(Rounds, "_arrivals", wait)
+
+
+@pytest.mark.parametrize("store", ["folder", "s3"], indirect=True)
+def test_three_replicas_end_with_identical_weights_and_clean_up(replica, store, undisturbed):
+    first, *_ = finish_alike([replica(number) for number in range(3)])
+    assert members(store) == [[0, 1, 2]] * 3
+    assert first.column("tokens") == undisturbed().column("tokens")
+    assert first.column("val_loss")[-1] < first.column("loss")[0] - 0.5
+    assert [bool(moved) for moved in first.column("exchanged_bytes")] == [False, True] * 3
+    exchange = Exchange(store, 3)
+    assert [each.steps() for each in (exchange.shared, *exchange.changes)] == [[6], [], [], []]
+
+
+@pytest.mark.parametrize("store", ["folder", "s3"], indirect=True)
+def test_a_killed_replica_is_left_out_and_rejoins_at_the_latest_round(replica, store, tmp_path):
+    held = partial(hold_for, {1: [0, 1, 2], 2: [1, 2], 3: [0, 1, 2]})
+    others = [replica(number, IMPATIENT, fault=held) for number in (1, 2)]
+    killed = replica(0, fault=partial(strike, tmp_path, [Strike(0, "backward", 3)])).finish()
+    assert killed.statuses == [-signal.SIGKILL]
+    wait_until(lambda: Exchange(store, 3).members(2), "the second round")
+
+    back, other, _ = finish_alike([replica(0), *others])
+
+    assert members(store) == [[0, 1, 2], [1, 2], [0, 1, 2]]
+    assert back.column("replicas") == [3, 3, 2, 2, 3, 3]
+    assert "step 3/6" not in back.log
+    assert "it went on without replica 0" in other.log
+
+
+def _after_the_end(rank):
+    before(Rounds, "finish", lambda rounds, _: wait_until(lambda: rounds.exchange.shared.steps() == [6], "the end"))
+
+
+def test_a_replica_that_is_too_late_for_every_round_gets_the_same_model(replica, store):
+    prompt = [replica(n, IMPATIENT, fault=partial(hold_for, dict.fromkeys((1, 2, 3), (0, 1)))) for n in (0, 1)]
+    *_, late = finish_alike([*prompt, replica(2, fault=_after_the_end)])
+    assert members(store) == [[0, 1]] * 3
+    assert late.column("replicas") == [2] * 6
+
+
+def test_a_replica_that_missed_a_round_and_is_silent_costs_no_more_waiting(replica, store, tmp_path):
+    two = "recipes.diloco.replicas=2"
+    stop = partial(strike, tmp_path, [Strike(0, "row", 2, signal.SIGTERM)])
+    assert replica(0, two, IMPATIENT, fault=stop).finish().statuses == [EXIT_STOPPED]
+    replica(0, two, "recipes.diloco.wait_minutes=1000").finish().succeeded()
+    assert members(store) == [[0]] * 3
+
+
+def test_a_stop_while_waiting_and_a_return_on_another_layout_change_nothing(replica, store, tmp_path):
+    two = ["recipes.diloco.replicas=2", "recipes.diloco.inner_steps=3"]
+    waiting = replica(0, *two)
+    wait_until(lambda: Exchange(store, 2).has_delivered(0, 3), "its change")
+    waiting.workers[0].terminate()
+    assert waiting.finish().statuses == [EXIT_STOPPED]
+    sharded = "recipes.training.cpu_offload=true"
+    back, _ = finish_alike([replica(0, *two, sharded, processes=2), replica(1, *two, processes=2)])
+
+    elsewhere = [*two, f"recipes.diloco.store={tmp_path / 'other'}"]
+    reference, _ = finish_alike([replica(number, *elsewhere, name="undisturbed") for number in (0, 1)])
+    back.assert_same_as(reference)
+
+
+@pytest.mark.parametrize("tuning", ["lora", pytest.param("full", marks=pytest.mark.full)])
+def test_one_replica_with_rate_1_and_no_momentum_is_plain_training(replica, undisturbed, tuning):
+    run = replica(0, "recipes.diloco.replicas=1", *AS_PLAIN, f"tuning={tuning}").finish()
+    run.assert_same_as(undisturbed(f"tuning={tuning}"))
+    torch.testing.assert_close(weights_of(run), weights_of(undisturbed(f"tuning={tuning}")), atol=1e-4, rtol=0)
+
+
+def _keep_weights(folder, rank):
+    def keep(rounds, _):
+        weights = {name: weight.detach().clone() for name, weight in rounds.outer._parameters.items()}
+        torch.save(weights, folder / f"inner-{rounds.done}-{rounds.replica}.pt")
+
+    before(Rounds, "finish", keep)
+
+
+def test_the_outer_steps_are_torchs_nesterov_sgd_on_the_mean_change(replica, tiny_model, tmp_path):
+    settings, keep = ["recipes.diloco.replicas=2", "tuning=full"], partial(_keep_weights, tmp_path)
+    run, _ = finish_alike([replica(number, *settings, fault=keep) for number in (0, 1)])
+    shared = load_file(tiny_model / "model.safetensors")
+    outer = torch.optim.SGD(shared.values(), lr=0.7, momentum=0.9, nesterov=True)
+    for number in range(3):
+        first, second = (torch.load(tmp_path / f"inner-{number}-{each}.pt") for each in (0, 1))
+        assert not torch.equal(first["lm_head.weight"], second["lm_head.weight"])
+        for name, weight in shared.items():
+            weight.grad = weight - (first[name] + second[name]) / 2
+        outer.step()
+    torch.testing.assert_close(weights_of(run), shared, atol=1e-5, rtol=0)
+
+
+def test_a_damaged_change_is_left_out(replica, store):
+    two = ["recipes.diloco.replicas=2", "recipes.diloco.inner_steps=6"]
+    first = replica(0, *two)
+    wait_until(lambda: Exchange(store, 2).has_delivered(0, 6), "its change")
+    (file,) = Path(store, "replica-0/step-6").glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + b"\x7f" * 4)
+    finish_alike([first, replica(1, *two)])
+    assert members(store) == [[1]]
+
+
+def test_dpo_has_a_reference_for_every_pair_of_a_later_epoch(replica, tmp_path):
+    dpo = ["technique=dpo", f"recipes.data.train={write_jsonl(tmp_path / 'pairs.jsonl', pairs(20))}"]
+    run, _ = finish_alike([replica(number, *dpo, "recipes.diloco.replicas=2") for number in (0, 1)])
+    assert None not in run.column("loss")
+
+
+@pytest.mark.parametrize("store", ["folder", pytest.param("s3", marks=pytest.mark.full)], indirect=True)
+def test_leftovers_of_another_run_are_refused_and_left_as_they_are(replica, store, tmp_path):
+    alone = ["recipes.diloco.replicas=1", "recipes.training.max_steps=2"]
+    replica(0, *alone).finish().succeeded()
+    other_data = f"recipes.data.train={write_jsonl(tmp_path / 'other.jsonl', chats(28, seed=1))}"
+    refused = replica(0, *alone, other_data, name="second").finish()
+    assert refused.statuses == [EXIT_REFUSED]
+    assert "leftovers of another run (data fingerprint was" in refused.log
+    assert Exchange(store, 1).shared.steps() == [2]
+
+
+@pytest.mark.parametrize("store", ["folder", "s3"], indirect=True)
+def test_the_first_decision_stands(store):
+    first, second = Exchange(store, 3), Exchange(store, 3)
+    assert first.decide(1, {0: {"file": 1}}) == second.decide(1, {1: {"file": 2}}) == {0: {"file": 1}}
+    assert json.loads(store_at(store).read("rounds/1.json"))["format_version"] == 1
