@@ -6,11 +6,13 @@ import re
 import subprocess
 import tarfile
 import threading
+import time
 import urllib.request
 from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from launcher.backends.sm_jobs import following
 from launcher.support.s3 import s3_client, split_uri
 from tests.backends.helpers import container_environment, with_own_opt
 
@@ -91,7 +93,7 @@ def serving(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            status, content = answer(self.headers["X-Amz-Target"].rpartition(".")[2], body, self.headers)
+            status, content = answer(self.headers.get("X-Amz-Target", "").rpartition(".")[2], body, self.headers)
             self.send_response(status)
             self.end_headers()
             self.wfile.write(json.dumps(content).encode())
@@ -103,6 +105,33 @@ def serving(answer):
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_address[1]}"
         server.shutdown()
+
+
+@contextmanager
+def in_front(front, monkeypatch):
+    """Sends the SDK's requests for SageMaker to `front`, and all others to its moto."""
+    # The SDK would otherwise ask the public STS, whatever AWS_ENDPOINT_URL says.
+    monkeypatch.setattr("sagemaker.core.helper.session_helper.sts_regional_endpoint", lambda _: front.moto)
+    monkeypatch.setattr(following, "_POLL_SECONDS", 0.01)
+    with serving(front.answer) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER", address)
+        yield front
+
+
+def aws(service):
+    import boto3
+
+    return boto3.session.Session().client(service)
+
+
+def write_log(job, host, messages):
+    logs, stream = aws("logs"), f"{job}/{host}-1700000000"
+    if not logs.describe_log_groups()["logGroups"]:
+        logs.create_log_group(logGroupName=following.LOG_GROUP)
+    if not logs.describe_log_streams(logGroupName=following.LOG_GROUP, logStreamNamePrefix=stream)["logStreams"]:
+        logs.create_log_stream(logGroupName=following.LOG_GROUP, logStreamName=stream)
+    events = [{"timestamp": int(time.time() * 1000), "message": message} for message in messages]
+    logs.put_log_events(logGroupName=following.LOG_GROUP, logStreamName=stream, logEvents=events)
 
 
 def start_host(request, scratch, index=0, **variables):

@@ -2,12 +2,10 @@
 
 import json
 import signal
-import time
 
 import pytest
 
 from launcher.backends.protocol import State, Status
-from launcher.backends.sm_jobs import following
 from tests.backends import settings
 from tests.backends.helpers import (
     TOKEN,
@@ -17,7 +15,16 @@ from tests.backends.helpers import (
     run_at,
     variable_overrides,
 )
-from tests.backends.stand_in_sagemaker import Front, serving, start_host, upload_model, violations
+from tests.backends.stand_in_sagemaker import (
+    Front,
+    aws,
+    in_front,
+    serving,
+    start_host,
+    upload_model,
+    violations,
+    write_log,
+)
 from tests.support.helpers import free_port
 
 pytestmark = pytest.mark.slow
@@ -33,20 +40,9 @@ JOB = [
 SCRIPT = [*JOB, "technique=script", f"container={settings.IMAGE}"]
 
 
-def aws(service):
-    import boto3
-
-    return boto3.session.Session().client(service)
-
-
 @pytest.fixture(autouse=True)
 def front(moto, monkeypatch):
-    # The SDK would otherwise ask the public STS, whatever AWS_ENDPOINT_URL says.
-    monkeypatch.setattr("sagemaker.core.helper.session_helper.sts_regional_endpoint", lambda _: moto)
-    monkeypatch.setattr(following, "_POLL_SECONDS", 0.01)
-    front = Front(moto)
-    with serving(front.answer) as address:
-        monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER", address)
+    with in_front(Front(moto), monkeypatch) as front:
         yield front
 
 
@@ -59,16 +55,6 @@ def submit(cli, tmp_path, front, bucket):
         return run, front.requests[run.folder.record().id]
 
     return run
-
-
-def write_log(job, host, messages):
-    logs, stream = aws("logs"), f"{job}/{host}-1700000000"
-    if not logs.describe_log_groups()["logGroups"]:
-        logs.create_log_group(logGroupName=following.LOG_GROUP)
-    if not logs.describe_log_streams(logGroupName=following.LOG_GROUP, logStreamNamePrefix=stream)["logStreams"]:
-        logs.create_log_stream(logGroupName=following.LOG_GROUP, logStreamName=stream)
-    events = [{"timestamp": int(time.time() * 1000), "message": message} for message in messages]
-    logs.put_log_events(logGroupName=following.LOG_GROUP, logStreamName=stream, logEvents=events)
 
 
 def secrets_of(run):

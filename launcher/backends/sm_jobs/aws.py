@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,12 +20,24 @@ def require_packages(*names: str) -> None:
         )
 
 
+@cache
+def _api_models() -> Any:
+    """Shared, since each session would parse megabytes of JSON anew, and waiting for a job makes many."""
+    import botocore.session
+
+    return botocore.session.get_session().get_component("data_loader")
+
+
 def session_for(region: str | None, *, region_key: str = "cluster.sm_jobs_config.region") -> Any:
     require_packages("boto3")
     import boto3
+    import botocore.session
 
     with explained():
-        session = boto3.session.Session(region_name=region)
+        core = botocore.session.get_session()
+        core.register_component("data_loader", loader := _api_models())
+        session = boto3.session.Session(botocore_session=core, region_name=region)
+        loader.search_paths[:] = dict.fromkeys(loader.search_paths)  # Each session adds boto3's own again.
     if not session.region_name:
         raise Refusal(f"No AWS region is set. Set {region_key}, or run `aws configure`.")
     return session
