@@ -87,7 +87,7 @@ class Footprint:
         self._stream = tokens * shape.hidden * self._pass.stream_bytes
         self._blocks = [block_memory(block, self._pass) for block in shape.block_counts]
         self._checkpointed = choices.checkpointed(len(shape.blocks))
-        kept = [self._stream] * self._checkpointed
+        kept: list[float] = [self._stream] * self._checkpointed
         kept += [self._blocks[kind].kept for kind in shape.block_kinds[self._checkpointed :]]
         side_inputs = tokens * shape.side_input_width * (FLOAT32 + self._pass.stream_bytes)
         # What the blocks below each one keep; the last entry is for them all.

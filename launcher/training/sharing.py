@@ -31,7 +31,7 @@ class _Line:
     def _reach(self, limit: int) -> list[int]:
         """Where the longest stretch from each example ends. One example alone may pass the limit."""
         ends = np.searchsorted(self._added, limit + self._added[:-1] - self.saved, side="right") - 1
-        return np.maximum(ends, np.arange(len(ends)) + 1).tolist()  # type: ignore[no-any-return]
+        return np.maximum(ends, np.arange(len(ends)) + 1).tolist()
 
     def count(self, limit: int) -> int:
         reach, start, count = self._reach(limit), 0, 0

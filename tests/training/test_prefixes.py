@@ -12,6 +12,7 @@ from launcher.planning.workload import MOST_SHARING
 from launcher.recipe.compose import load
 from launcher.training.batches import MicroBatch, deal
 from launcher.training.model import attention
+from launcher.training.model.copies import copies_at
 from launcher.training.objectives.numbered import Numbered
 from launcher.training.sharing import deal_sharing
 from tests.training.architectures import NAMES, save_architecture
@@ -140,6 +141,12 @@ def test_a_prefix_too_short_to_pay_is_not_shared():
         return len(MicroBatch(examples, "cpu", share=True).ids) - 2 * 20
 
     assert (fed(SHORTEST_PREFIX - 1), fed(SHORTEST_PREFIX)) == (2 * (SHORTEST_PREFIX - 1), SHORTEST_PREFIX)
+
+
+def test_the_gradients_of_many_copies_add_up_in_bfloat16():
+    values = torch.ones(1, 2, 4, dtype=torch.bfloat16, requires_grad=True)
+    copies_at(values, torch.tensor([0] * 1024 + [1])).sum().backward()
+    assert values.grad[0, :, 0].tolist() == [1024, 1]
 
 
 def sizes_of(examples, rounds):

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from launcher.training.batches import on_device
+from launcher.training.model.copies import copies_at
 
 PACKED_ATTENTION = "hyperlaunch_packed"
 _SMALLEST_QUERY_BLOCK = 512
@@ -124,12 +125,12 @@ class Runs:
     def _in_one_call(self, tensors: Sequence[torch.Tensor], window: int | None, scale: float) -> torch.Tensor:
         """The flash kernel aligns a run's last query with its path's last key, which is the mask that we need."""
         query, key, value = (tensor[0].transpose(0, 1) for tensor in tensors)
-        starts = (self._index(name, values, query.device) for name, values in self._on_host.items())
-        longest, window_size = (max(self._lengths), max(self._path_lengths)), ((window or 0) - 1, 0)
+        query_starts, key_starts = (self._index(name, values, query.device) for name, values in self._on_host.items())
         output: Any = varlen_attn(
-            query, key, value, *starts, *longest, scale=scale, window_size=window_size, enable_gqa=True
-        )
-        return output[None]  # type: ignore[no-any-return]
+            query, key, value, query_starts, key_starts, max(self._lengths), max(self._path_lengths),
+            scale=scale, window_size=(window - 1 if window else -1, 0), enable_gqa=True,
+        )  # fmt: skip
+        return output[None]
 
     def _along_paths(
         self,
@@ -142,7 +143,7 @@ class Runs:
     ) -> torch.Tensor:
         if self._paths is not None:
             paths = self._index("paths", self._paths, key.device)
-            key, value = (each.transpose(1, 2).index_select(1, paths).transpose(1, 2) for each in (key, value))
+            key, value = (copies_at(each.transpose(1, 2), paths).transpose(1, 2) for each in (key, value))
         if len(self._lengths) > 1 and not sink and not options["dropout_p"] and _takes_flash_kernel(query):
             return self._in_one_call((query, key, value), window, options["scale"])
         keys, values = (tensor.split(self._path_lengths, dim=2) for tensor in (key, value))
@@ -154,7 +155,7 @@ class Runs:
         attend = partial(self._along_paths, **options)
         # Each run gets a copy of its ancestors' keys and values. Where those are the most, they are not kept.
         if self._repeated > sum(self._lengths) and torch.is_grad_enabled():
-            return checkpoint(attend, *tensors, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
+            return checkpoint(attend, *tensors, use_reentrant=False, preserve_rng_state=False)
         return attend(*tensors)
 
 

@@ -12,6 +12,7 @@ from launcher.planning.choices import Choices
 from launcher.support.errors import Refusal
 from launcher.training.batches import MicroBatch
 from launcher.training.model.attention import PACKED_ATTENTION, Runs, attending
+from launcher.training.model.copies import copies_at
 from launcher.training.model.last_block import skip_unread_places
 from launcher.training.model.parts import blocks_of
 from launcher.training.model.scores import ChunkedScores, PlainScores, Scores
@@ -72,7 +73,7 @@ class Scorer(nn.Module):
         head, seen = self.network.get_output_embeddings(), []
 
         def divert(_: nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-            seen.append(arguments[0][0, batch.label_inputs])
+            seen.append(copies_at(arguments[0], batch.label_inputs)[0])
             return arguments[0].detach()[:, :0]  # So the head itself computes nothing.
 
         read_places = batch.read_places if len(batch.read_places) < len(batch.ids) else None

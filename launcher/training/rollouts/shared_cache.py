@@ -99,7 +99,7 @@ class SharedCache:
             output = self._network(
                 input_ids=ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=last
             )
-        return output.logits[0, on_device(rows, self._device)]  # type: ignore[no-any-return]
+        return output.logits[0, on_device(rows, self._device)]
 
     def _point_at_slots(self) -> None:
         rows = np.zeros(len(self._padding) * self._width, np.int64)  # An empty slot repeats the first sequence.
@@ -122,7 +122,7 @@ class SharedCache:
         return by_head.index_select(1, self._row_of_slot).unflatten(1, (-1, self._width))
 
     def _attend(
-        self, module: nn.Module, query: torch.Tensor, *pair: torch.Tensor, scale: float, **_: Any
+        self, module: nn.Module, query: torch.Tensor, *pair: torch.Tensor, scale: float, **_options: Any
     ) -> torch.Tensor:
         layer, heads = self._layers[module], pair[0].shape[1]
         for kept, each in zip(layer.own, pair, strict=True):
@@ -146,4 +146,4 @@ class SharedCache:
                 input_ids=tokens[:, None], position_ids=self._positions + self._written, use_cache=False
             )
         self._written += 1
-        return output.logits[:, -1]  # type: ignore[no-any-return]
+        return output.logits[:, -1]

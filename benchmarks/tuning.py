@@ -1,0 +1,104 @@
+"""What each choice is worth, on SmolLM2-135M-Instruct and four GSM8K chats. Variants take turns; the best time counts.
+
+python -m benchmarks.tuning GSM8K.jsonl
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks.against_trl import MODEL
+from launcher.api import load
+from launcher.data.prepare import prepare
+from launcher.planning.choices import Choices
+from launcher.training.batches import MicroBatch
+from launcher.training.layout import Layout, Place
+from launcher.training.model.build import build_model
+from launcher.training.model.source import ModelSource
+from launcher.training.objectives.next_token import NextToken
+from launcher.training.optimizer import optimizer_for
+from launcher.training.passes import Passes
+from launcher.training.sharing import deal_sharing
+from tests.support.helpers import free_port
+
+_PLAIN = Choices("ddp", 1, "float32", 1024, False, False, 256, share_prefixes=True)
+_EXAMPLES, _TURNS = range(4), 4
+
+
+class _Variant:
+    def __init__(self, data: str, layout: Layout, *overrides: str, **choices: Any) -> None:
+        settings = [f"recipes.model.name_or_path={MODEL}", f"recipes.data.train={data}", "recipes.data.limit=8"]
+        config, chosen = load([*settings, "recipes.tuning.rank=16", *overrides]), replace(_PLAIN, **choices)
+        model, sharding = build_model(config.recipes, chosen, layout, ModelSource(config))
+        self._examples, self._passes = prepare(config).train, Passes(model, sharding, layout, NextToken(), chosen, bool)
+        self._optimizer, self._device = (
+            optimizer_for(model.trained_parameters(), config.recipes.training, layout),
+            layout.device,
+        )
+
+    def passes(self) -> None:
+        self._optimizer.clear_gradients()
+        self._passes.loss(self._examples, _EXAMPLES, train=True)
+
+    def update(self) -> None:
+        self._optimizer.update(1e-6, self._optimizer.combine_gradients())
+
+    def batches(self) -> None:
+        examples = [self._examples[index] for index in _EXAMPLES]
+        for (batch,) in deal_sharing(examples, 1, _PLAIN.micro_batch_tokens):
+            MicroBatch([examples[index] for index in batch], self._device, share=True)
+
+
+def _compare(actions: dict[str, Callable[[], None]], *, show: bool = True) -> None:
+    times: dict[str, list[float]] = {name: [] for name in actions}
+    for _ in range(_TURNS):
+        for name, action in actions.items():
+            started = time.perf_counter()
+            action()
+            times[name].append(time.perf_counter() - started)
+    for name, seconds in times.items() if show else ():
+        share = min(seconds) / min(next(iter(times.values())))
+        print(f"{name:<44}{min(seconds):>8.3f} s{share:>8.1%}   first turn {seconds[0]:.1f} s", flush=True)
+
+
+def _sharded(rank: int, data: str) -> None:
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+    layout = Layout(Place(rank, 2, rank, 2), timedelta(minutes=10))
+    layout.form_groups(2, offload=False)
+    variant = partial(_Variant, data, layout, "tuning=full", strategy="fsdp", shard_size=2, micro_batch_tokens=1)
+    each, once = variant(), variant(reduce_once=True)
+    _compare({"Full tuning, FSDP, 2 x 2 passes": each.passes, "  reduced once": once.passes}, show=rank == 0)
+    layout.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="GSM8K, in any form that Hyperlaunch reads")
+    data = parser.parse_args().data
+    variant = partial(_Variant, data, Layout(Place(), timedelta(minutes=1)))
+    plain = variant()
+    _compare(
+        {
+            "LoRA, forward and backward": plain.passes,
+            "  its optimizer step": plain.update,
+            "  dealing and packing its examples": plain.batches,
+            "  sharing no prefix": variant(share_prefixes=False).passes,
+            "  recomputing 10 of 30 layers": variant(activation_checkpointing=True, checkpointed_layers=10).passes,
+            "  recomputing all": variant(activation_checkpointing=True).passes,
+            "  compiled": variant("recipes.training.compile=true").passes,
+        }
+    )
+    if torch.cuda.device_count() != 1:
+        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        torch.multiprocessing.spawn(_sharded, (data,), nprocs=2)
+
+
+if __name__ == "__main__":
+    main()
