@@ -24,12 +24,14 @@ from launcher.support.shipped import COLLECTION, PACKAGE, TEMPLATES
 
 START_SCRIPT = "start.py"
 CODE_ARCHIVE = "code.tar.gz"
-# Folders that only the launching side reads. Without them the archive stays well within a Helm release.
+# What only the launching side reads. Without them the archive stays well within a Helm release.
 _LEFT_BEHIND = {
     *(PACKAGE / name for name in ("api", "backends", "cli", "recipes_collection", "templates")),
     *(TEMPLATES / name for name in ("chart", "image", "job", "nova", "slurm")),
     *(COLLECTION / group for group in (*GROUPS, "nova")),
-    PACKAGE / "recipe" / "nova",
+    *(PACKAGE / "recipe" / name for name in ("aws", "nova", "compose.py", "draft.py", "groups.py", "layers.py")),
+    *(PACKAGE / "recipe" / name for name in ("listing.py", "overrides.py", "serverless.py", "source.py", "stack.py")),
+    *(PACKAGE / "planning" / name for name in ("advice.py", "assessment.py", "plan.py", "report.py")),
     TEMPLATES / "report" / "comparison.html.j2",
 }
 # A job runs without these, so a node that cannot install them goes on.

@@ -1,14 +1,13 @@
 """The command line: one module for each verb, and all printing for people."""
 
-import gc
 import io
 import os
 import sys
 import traceback
 from collections.abc import Sequence
-from importlib import import_module
 
 from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Failure, Refusal, did_you_mean, wants_traceback
+from launcher.support.imports import import_quickly
 from launcher.support.logs import log_to, redact
 
 # Each verb is a module here with `run(arguments) -> int`, loaded only when it is asked for.
@@ -32,14 +31,7 @@ _EXIT_INTERRUPTED = 130
 
 
 def _run_verb(verb: str, arguments: Sequence[str], own_process: bool) -> int:
-    gc.disable()  # Imports make many objects and no garbage; collecting among them costs a fifth of a dry run.
-    try:
-        module = import_module(f"{__name__}.{verb}")
-    finally:
-        if own_process:
-            gc.freeze()
-        gc.enable()
-    return int(module.run([*arguments]))
+    return int(import_quickly(f"{__name__}.{verb}", own_process=own_process).run([*arguments]))
 
 
 def _dispatch(arguments: Sequence[str], own_process: bool) -> int:

@@ -134,7 +134,7 @@ def provocations(folder, model):
 @pytest.mark.slow
 def test_real_errors_of_the_installed_libraries_are_diagnosed_from_their_tracebacks(tmp_path, tiny_model):
     for kind, provoke in provocations(tmp_path, tiny_model):
-        with pytest.raises(Exception) as caught:  # noqa: B017
+        with pytest.raises(Exception) as caught:
             provoke()
         trace = "".join(traceback.format_exception(caught.value))
         assert kinds(trace + AFTERMATH) == [kind], trace

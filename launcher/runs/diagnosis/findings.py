@@ -54,7 +54,7 @@ def beyond(message: str, findings: list[Finding]) -> str:
     """The findings as a paragraph to follow an error's message. Empty where they would only repeat it."""
 
     def repeats(finding: Finding) -> bool:
-        words = finding.evidence[-1].partition(": ")[2][:80]
+        words = finding.evidence[-1].rpartition(": ")[2]
         return finding.kind in ("unrecognised_error", "refused_input") and words in message
 
     return f"\n\n{text}" if (text := as_text(each for each in findings if not repeats(each))) else ""

@@ -18,6 +18,7 @@ noise:
   - '^(\S*\[[^]]*\]:?)?\s*(#|f?["''][^"'']*["''][,)]*\s*$|File "[^"]*", line \d+)'
   - '["''](prompt|completion|content|instruction|question|answer|chosen|rejected|text)["'']: ["''\[]'
   - '^\s*(│|-+> +\d+ |\d+ +(if|raise|except) )'
+  - 'error: .*while .*: Traceback \(most recent call last\):$'
   - 'NCCL INFO|: [WE] (tensorflow|external)/'
   - '(errors?|failures?|events?|count)["'']? *[:=] *(0|none|false)\s*$'
   - '\bretrying\b|will retry|falling back|\[Retry \d'
@@ -720,5 +721,6 @@ signatures:
       - '(?-i:(^|[\s:\]"''])([a-z_][\w.]*\.)?(_?[A-Z]\w*(Error|Exception|Failure)|Exception|Failure)(: |\(["'']| while )|(^|: )[A-Z]\w+Error\s*$)'
       - '(?-i:^error: |\.py: error: |(sbatch|srun): error: |Fatal Python error)'
     role: unknown
+    yields_to: [refused_input]
     cause: This is the first error in the log. It has no signature.
     fix: Start from the line and the place that are shown.

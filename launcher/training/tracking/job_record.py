@@ -14,8 +14,8 @@ from launcher.recipe.schema import Config
 from launcher.runs.folder import ABOUT_FILE, RunFolder
 from launcher.runs.outputs import Outputs
 from launcher.runs.reproduce import command_of
-from launcher.runs.starts import note_end, note_training
-from launcher.support.errors import EXIT_STOPPED
+from launcher.runs.starts import note_end, note_training, read_starts
+from launcher.support.errors import EXIT_REFUSED, EXIT_STOPPED
 from launcher.support.files import read_json, versioned_json, write_atomically
 from launcher.support.logs import log_to
 from launcher.training.signals import on_stop_signal
@@ -97,8 +97,8 @@ def _conclude(config: Config, status: int) -> None:
         progress = outputs.progress()
         if status == 0 and progress and progress.state != "finished":
             return  # This node has left a job that goes on.
-        if status and progress and progress.state == "finished" and outputs.report_file.exists():
-            return  # A job that was refused this folder leaves the report of the run that owns it.
+        if status == EXIT_REFUSED and [start.outcome for start in read_starts(outputs)][-1:] == ["finished"]:
+            return  # The job was refused this folder, and leaves the report of the run that owns it.
         note_end(outputs, job.began, state, reason)
     with only_warning("No report is written; `hyperlaunch report` makes one"):
         _write_report(config, outputs, recipe_file, state, reason)
