@@ -26,7 +26,12 @@ TASKS = {
         "generation_kwargs": {"until": ["s l", "e"], "max_gen_toks": 10},
         "metric_list": [{"metric": "exact_match"}, {"metric": "chrf"}],
     },
-    "go_on": {"output_type": "loglikelihood", "doc_to_target": "{{'is'[level % 2]}}", "target_delimiter": ""},
+    "go_on": {
+        "output_type": "loglikelihood",
+        "doc_to_target": "{{'ts'[level % 2]}}",
+        "target_delimiter": "",
+        "gen_prefix": "i",
+    },
     "read": {
         "output_type": "loglikelihood_rolling",
         "doc_to_text": "",
@@ -41,7 +46,7 @@ def task_dir(records, tmp_path_factory):
     write_jsonl(folder / "questions.jsonl", records[7:17])
     files = {"data_files": {"test": "questions.jsonl"}, "cache_dir": str(tmp_path_factory.mktemp("datasets"))}
     shared = {"dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
-    shared |= {"doc_to_text": "{{question}}", "doc_to_target": "{{answer}}"}
+    shared |= {"doc_to_text": "question", "doc_to_target": "{{answer}}"}
     for name, own in TASKS.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump({"task": name, **shared, **own}))
     group = {"group": "both", "task": ["choose", "go_on"], "aggregate_metric_list": [{"metric": "acc"}]}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from launcher.data.prepare import examine
 from launcher.support.errors import EXIT_FAILED, EXIT_STOPPED
 from launcher.support.s3 import s3_client, split_uri
 from launcher.training.rollouts.sampler import OwnSampler
@@ -40,7 +41,7 @@ def test_the_end_of_training_scores_the_saved_model_and_its_base(tuned, tiny_mod
 @pytest.mark.parametrize(
     ("method", "processes", "layout"),
     [
-        ("lora", 1, "ddp"),
+        pytest.param("lora", 1, "ddp", marks=pytest.mark.full),
         ("lora", 3, "ddp"),
         ("full", 2, "fsdp"),
         pytest.param("lora", 3, "fsdp", marks=pytest.mark.full),
@@ -83,7 +84,7 @@ def count_batches(log, stop_after, rank):
     OwnSampler.complete = counted
 
 
-@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("at_end", [pytest.param(False, marks=pytest.mark.full), True])
 def test_a_stopped_evaluation_goes_on_with_more_processes_and_repeats_no_batch(
     tuned, of_the_run, training, tmp_path, at_end
 ):
@@ -131,8 +132,6 @@ def test_a_failed_evaluation_leaves_the_model_and_is_mended_without_training_aga
 
 
 def test_val_fraction_is_evaluated_on_the_records_that_were_held_out(tiny_model, short, tmp_path):
-    from launcher.data.prepare import examine
-
     data = write_jsonl(tmp_path / "pairs.jsonl", pairs(12))
     overrides = [f"model={tiny_model}", "technique=dpo", f"recipes.data.train={data}", "recipes.data.val_fraction=0.25"]
     run = train(tmp_path / "run", [*overrides, f"{KEY}.at_end=true", *short]).succeeded()
@@ -169,8 +168,9 @@ def test_an_adapter_on_s3_is_found_by_the_job_and_the_results_are_copied_there(
     assert all(client.head_object(Bucket=name, Key=f"out/{file}") for file in copied["predictions"])
 
 
-def test_from_the_command_line_on_two_processes(cli, tuned, of_the_run, tmp_path):
-    command = [*of_the_run(), "recipes.trainer.devices=2", f"{KEY}.metrics=[exact_match]"]
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_from_the_command_line(cli, tuned, of_the_run, tmp_path, devices):
+    command = [*of_the_run(), f"recipes.trainer.devices={devices}", f"{KEY}.metrics=[exact_match]"]
     launched = cli(*command)
     assert launched.status == 0, launched.err
     (written,) = tmp_path.glob("results/*/eval.json")

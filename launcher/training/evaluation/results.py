@@ -86,7 +86,7 @@ class Results:
     def write(self, outputs: Outputs, copy_to: str | None, confidence: float, notes: list[str]) -> None:
         content = self._content(confidence, notes)
         _log(content)
-        shutil.rmtree(outputs.path / _PREDICTIONS, ignore_errors=True)  # An earlier attempt may have had others.
+        shutil.rmtree(outputs.predictions_dir, ignore_errors=True)  # An earlier attempt may have had others.
         for location in filter(None, (str(outputs.path), copy_to)):
             self.write_predictions(location)
             store_at(location).write("eval.json", versioned_json(content).encode(errors="backslashreplace"))
