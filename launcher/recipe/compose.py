@@ -128,7 +128,7 @@ def fill_tree(draft: Draft, layers: Sequence[Layer], overrides: Sequence[Overrid
         draft.tree = stacked(layers, folders, draft)
     except Refusal as refusal:
         raise Refusal(*draft.problems, *refusal.problems) from None
-    if get_key(draft.tree, "cluster.type") == "serverless":
+    if get_key(draft.tree, "cluster.type") == "serverless" and all(layer.nova is None for layer in layers):
         serverless.leave_out_machines(draft, layers)
     for override in [*_respelt_cluster_keys(draft), *overrides]:
         if not _chooses(override):

@@ -20,6 +20,7 @@ class Layer:
     values: dict[str, Any] = field(default_factory=dict)
     extends: list[str] = field(default_factory=list)  # Recipes that lie under this one.
     suggests: bool = False  # Ours or AWS's: its cluster and instance type give way to the site's.
+    is_saved: bool = False  # A run's recipe.yaml, which has every key.
     nova: dict[str, Any] | None = None  # An Amazon Nova recipe, which stays in AWS's keys.
     instance_types: list[str] = field(default_factory=list)  # Those that AWS runs that recipe on.
 
@@ -58,8 +59,8 @@ def take_kinds(layer: Layer) -> Layer:
 
 
 def file_layer(content: dict[str, Any], path: Path) -> Layer:
-    layer = Layer()
-    if "format_version" in content:  # A run's recipe.yaml, which is resolved already.
+    layer = Layer(is_saved="format_version" in content)
+    if layer.is_saved:  # It is resolved already.
         if not str(content["format_version"]).isdecimal():
             raise Refusal(f"{path}: format_version should be a whole number. Remove the line.")
         content = _as_new_run(without_version(content, path))

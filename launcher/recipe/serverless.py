@@ -11,6 +11,7 @@ from launcher.recipe.suited import with_suited_defaults
 
 _JUMPSTART_ID = re.compile(r"[a-z]+-(textgeneration|llm|vlm|reasoning)-[a-z0-9-]+")
 _ABOUT_MACHINES = ("instance_type", "container", "hardware.", "env_vars.", "recipes.")
+_ADAM_BETA2 = "recipes.training.adam_beta2"
 # Keys that leave the result as it is, and that still have a meaning there.
 STILL_USED = (
     *("recipes.run.", "recipes.model.hf_access_token"),
@@ -31,11 +32,12 @@ def _is_about_machines(key: str, value: Any) -> bool:
 
 def leave_out_machines(draft: Draft, layers: Sequence[Layer]) -> None:
     """A recipe or a site's file is written for machines of one's own. On the command line, such keys are refused."""
-    is_saved = any(get_key(layer.values, "recipes.trainer.timeout_minutes") for layer in layers)  # It has every key.
     left_out = [key for key, value in flatten(draft.tree).items() if _is_about_machines(key, value)]
+    if draft.from_aws:  # The service runs AWS's recipes, and has this value of theirs built in.
+        left_out += [_ADAM_BETA2] * (str(get_key(draft.tree, _ADAM_BETA2)) == "0.95")
     for key in left_out:
         delete_key(draft.tree, key)
-    if left_out and not is_saved:
+    if left_out and not any(layer.is_saved for layer in layers):
         draft.notes.append(f"These have no effect under cluster=serverless: {', '.join(left_out)}.")
 
 

@@ -112,6 +112,11 @@ def in_front(front, monkeypatch):
     """Sends the SDK's requests for SageMaker to `front`, and all others to its moto."""
     # The SDK would otherwise ask the public STS, whatever AWS_ENDPOINT_URL says.
     monkeypatch.setattr("sagemaker.core.helper.session_helper.sts_regional_endpoint", lambda _: front.moto)
+    # It checks our config file against its schema at every look-up, which takes most of a submission's time.
+    monkeypatch.setattr(
+        "sagemaker.core.config.config_manager.SageMakerConfig.validate_sagemaker_config", lambda *_: None
+    )
+    monkeypatch.setattr("sagemaker.core.config.config.validate_sagemaker_config", lambda *_: None)
     monkeypatch.setattr(following, "_POLL_SECONDS", 0.01)
     with serving(front.answer) as address:
         monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER", address)

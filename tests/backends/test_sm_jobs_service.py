@@ -77,8 +77,9 @@ def test_the_uploaded_job_trains_on_two_hosts_and_fetch_brings_the_model(
     upload_model(request, tmp_path)
     front.states[request["TrainingJobName"]] = {"TrainingJobStatus": "Completed", "SecondaryStatus": "Completed"}
 
+    assert_same_losses(run.metrics(), local_metrics)  # They need no fetch.
+    assert not (run.folder.path / "model").exists()
     assert cli("fetch", "job").status == 0
-    assert_same_losses(run.metrics(), local_metrics)
     assert {row["world_size"] for row in run.metrics()} == {2}
     assert (run.folder.path / "model/adapter_model.safetensors").is_file()
     assert (run.folder.path / "merged/config.json").is_file()

@@ -42,6 +42,6 @@ def nova_file_layer(content: dict[str, Any], path: Path) -> Layer:
             raise Refusal(f"{path}: a Nova recipe in AWS's layout has to be whole. Use one without `defaults`.")
         return _layer(typed, _instance_types(NovaRecipe(typed)))
     layer = file_layer({key: value for key, value in content.items() if key != "recipes"}, path)
-    layer.nova = as_literal(typed["recipes"]) if "format_version" in content else typed["recipes"]
+    layer.nova = as_literal(typed["recipes"]) if layer.is_saved else typed["recipes"]
     layer.instance_types = _instance_types(NovaRecipe(typed["recipes"]))
     return layer

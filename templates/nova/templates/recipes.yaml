@@ -3,7 +3,7 @@ kind: ConfigMap
 metadata:
   name: {{ .Values.name }}
   namespace: {{ quote .Values.namespace }}
-binaryData:
+data:
   {{- range .Values.jobs }}
-  {{ .name }}.yaml: {{ $.Files.Get (print "files/" .name ".yaml") | b64enc | quote }}
+  {{ .name }}.yaml: {{ $.Files.Get (print "files/" .name ".yaml") | toJson }}
   {{- end }}

@@ -94,14 +94,13 @@ def _run(session: Any, plan: dict[str, Any], arguments: tuple[bytes, bytes, dict
         )
         try:
             return bytes(decorator(_by_value(run_call))(*arguments))
-        except KeyboardInterrupt:
-            for name in created:
-                logger.warning(
-                    "%s runs on. To stop it: aws sagemaker stop-training-job --training-job-name %s", name, name
-                )
+        except (KeyboardInterrupt, ClientError, BotoCoreError) as error:  # Such as credentials that have expired.
+            if created and getattr(error, "operation_name", None) != "CreateTrainingJob":
+                stop = f"aws sagemaker stop-training-job --training-job-name {created[0]}"
+                logger.warning("%s may still be running. To stop it: %s", created[0], stop)
             raise
-        except Exception as error:
-            if not created or isinstance(error, ClientError | BotoCoreError):
+        except Exception:
+            if not created:
                 raise
     from launcher.backends.sm_jobs.remote.failure import error_of
 

@@ -1,0 +1,90 @@
+---
+# Source: hyperlaunch-nova/templates/recipes.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: job-123456
+  namespace: "default"
+binaryData:
+  job-123456.yaml: "cnVuOgogIG1vZGVsX3R5cGU6IGFtYXpvbi5ub3ZhLWxpdGUtdjE6MDozMDBrCiAgbW9kZWxfbmFtZV9vcl9wYXRoOiBub3ZhLWxpdGUvcHJvZAogIGRhdGFfczNfcGF0aDogczM6Ly9kYXRhL3RyYWluLmpzb25sCiAgb3V0cHV0X3MzX3BhdGg6IHMzOi8vZGF0YS9vdXQKICBtbGZsb3dfdHJhY2tpbmdfdXJpOiAnJwogIG1sZmxvd19leHBlcmltZW50X25hbWU6ICcnCiAgbWxmbG93X3J1bl9uYW1lOiAnJwogIHJlcGxpY2FzOiAxCiAgbmFtZTogam9iLTEyMzQ1NgpldmFsdWF0aW9uOgogIG1ldHJpYzogYWNjdXJhY3kKICB0YXNrOiBtbWx1CiAgc3RyYXRlZ3k6IHpzX2NvdAogIHN1YnRhc2s6ICcnCmluZmVyZW5jZToKICB0b3BfazogLTEKICB0b3BfcDogMS4wCiAgdGVtcGVyYXR1cmU6IDAKICB0b3BfbG9ncHJvYnM6IDAKICBtYXhfbmV3X3Rva2VuczogODE5Ngo="
+
+---
+# Source: hyperlaunch-nova/templates/pytorchjobs.yaml
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  name: job-123456
+  namespace: "default"
+  labels: {"hyperlaunch/job":"job-123456"}
+spec:
+  runPolicy:
+    cleanPodPolicy: Running
+    backoffLimit: 5
+  pytorchReplicaSpecs:
+    Master:
+      replicas: 1
+      restartPolicy: ExitCode
+      template:
+        metadata:
+          labels: {"hyperlaunch/job":"job-123456"}
+        spec:
+          affinity: {"nodeAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":{"nodeSelectorTerms":[{"matchExpressions":[{"key":"sagemaker.amazonaws.com/instance-group-type","operator":"In","values":["Restricted"]},{"key":"node.kubernetes.io/instance-type","operator":"In","values":["g5.12xlarge","ml.g5.12xlarge"]}]}]}}}
+          dnsPolicy: "ClusterFirstWithHostNet"
+          hostNetwork: true
+          tolerations: [{"effect":"NoSchedule","key":"nvidia.com/gpu","operator":"Exists"},{"effect":"NoSchedule","key":"sagemaker.amazonaws.com/RestrictedNode","operator":"Equal","value":"Worker"}]
+          initContainers:
+            - name: init-container
+              image: "176779409107.dkr.ecr.us-west-2.amazonaws.com/init-container-repo:latest"
+              imagePullPolicy: Always
+              env:
+                - name: SVC_NAME
+                  value: job-123456
+                - name: NAMESPACE
+                  value: "default"
+                - {"name":"AWS_REGION","value":"us-west-2"}
+                - {"name":"INSTANCE_TYPE","value":"ml.g5.12xlarge"}
+                - {"name":"X_AMZ_SOURCE_ACCOUNT","value":"\u003caccount\u003e"}
+              volumeMounts:
+                - {name: recipe, mountPath: /config, readOnly: true}
+                - {name: init, mountPath: /sagemaker/fsx/init}
+                - {name: logs, mountPath: /var/log/aws/clusters}
+                - {name: cluster-certificate, mountPath: /etc/kubernetes/pki/ca.crt, readOnly: true}
+          containers:
+            - name: pytorch
+              image: "176779409107.dkr.ecr.us-west-2.amazonaws.com/nova-evaluation-repo:SM-HP-Eval-V2-latest"
+              imagePullPolicy: Always
+              terminationMessagePolicy: FallbackToLogsOnError
+              env:
+                - name: SVC_NAME
+                  value: job-123456
+                - name: NAMESPACE
+                  value: "default"
+                - {"name":"AWS_REGION","value":"us-west-2"}
+                - {"name":"INSTANCE_TYPE","value":"ml.g5.12xlarge"}
+                - {"name":"X_AMZ_SOURCE_ACCOUNT","value":"\u003caccount\u003e"}
+              resources:
+                requests: {"nvidia.com/gpu":4}
+                limits: {"nvidia.com/gpu":4}
+              securityContext:
+                capabilities:
+                  add: [IPC_LOCK]
+              volumeMounts:
+                - {name: recipe, mountPath: /config, readOnly: true}
+                - {name: main, mountPath: /sagemaker/fsx/main}
+                - {name: outputs, mountPath: /sagemaker/fsx/output_artifacts}
+                - {name: logs, mountPath: /var/log/aws/clusters}
+                - {name: nvme, mountPath: /tmp}
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            - name: recipe
+              configMap:
+                name: job-123456
+                items:
+                  - {key: job-123456.yaml, path: config.yaml}
+            - {name: init, hostPath: {path: /sagemaker/fsx/init, type: DirectoryOrCreate}}
+            - {name: main, hostPath: {path: /sagemaker/fsx/main, type: DirectoryOrCreate}}
+            - {name: outputs, hostPath: {path: /sagemaker/fsx/output_artifacts, type: DirectoryOrCreate}}
+            - {name: logs, hostPath: {path: /var/log/aws/clusters, type: DirectoryOrCreate}}
+            - {name: nvme, hostPath: {path: /opt/dlami/nvme, type: DirectoryOrCreate}}
+            - {name: cluster-certificate, hostPath: {path: /etc/kubernetes/pki/ca.crt, type: File}}
+            - {name: shm, emptyDir: {medium: Memory}}

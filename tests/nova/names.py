@@ -1,0 +1,10 @@
+FIRST, SECOND = "fine-tuning/nova/nova_1_0/nova_lite", "fine-tuning/nova/nova_2_0/nova_lite"
+SFT = f"recipes={FIRST}/SFT/nova_lite_1_0_p5_p4d_gpu_lora_sft"
+PPO = f"recipes={FIRST}/PPO/nova_lite_1_0_p5_gpu_ppo"
+SECOND_SFT = f"recipes={SECOND}/SFT/nova_lite_2_0_p5_gpu_lora_sft"
+RFT = f"recipes={SECOND}/RFT/nova_lite_v2_smtj_p5_p5en_gpu_lora_rft"
+HYPERPOD_RFT = f"recipes={SECOND}/RFT/nova_lite_2_0_p5_gpu_lora_rft"
+DISTILL = "recipes=fine-tuning/nova/nova_1_0/nova_pro/distill/nova_pro_1_0_r5_cpu_distill"
+PRETRAIN = "recipes=training/nova/nova_1_0/nova_micro/CPT/nova_micro_1_0_p5x8_gpu_pretrain"
+BENCHMARK = "recipes=evaluation/nova/nova_1_0/nova_lite/nova_lite_1_0_p5_48xl_gpu_general_text_benchmark_eval"
+ON_S3 = ["recipes.run.data_s3_path=s3://data/train.jsonl", "recipes.run.output_s3_path=s3://data/out"]

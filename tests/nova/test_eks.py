@@ -1,0 +1,78 @@
+"""Nova's charts on a real API server, with real Helm. The tests play the operator."""
+
+import pytest
+import yaml
+
+from launcher.api import Run, State
+from tests.backends.conftest import kubernetes, kubernetes_cluster  # noqa: F401
+from tests.backends.helpers import awkward_variables, variable_overrides
+from tests.backends.services import output_of
+from tests.backends.stand_in_node import bare_pods, create, get, set_condition, variables_of
+from tests.nova.names import BENCHMARK, ON_S3, PPO, SFT
+from tests.support.helpers import assert_golden, shared
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("kubernetes")]
+JOB = ["cluster=k8s", "recipes.run.name=job", *ON_S3]
+SITE = [
+    *("cluster.queue_name=team", "cluster.service_account_name=trainer", "cluster.annotations.note=a: b"),
+    "cluster.label_selector.required.sagemaker.amazonaws.com/instance-group-name=[rig]",
+]
+VARIANTS = {"sft": [SFT, *SITE], "evaluate": [BENCHMARK, "instance_type=g5.12xlarge"], "ppo": [PPO]}
+
+
+@pytest.fixture
+def rendered(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("launcher.backends.nova.k8s.service_name", lambda *_: "job-123456")
+
+    def render(*overrides):
+        result = cli(*JOB, *overrides, "dry_run=true")
+        assert result.status == 0, result.err
+        return output_of("helm", "template", "job-123456", tmp_path / "results/job/launch/chart")
+
+    return render
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_chart_is_as_recorded(rendered, variant):
+    assert_golden(f"nova/{variant}.yaml", rendered(*VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_chart_and_its_pods_pass_strict_validation(rendered, variant):
+    shared("crds")
+    variables = awkward_variables(0, count=10)
+    objects = list(filter(None, yaml.safe_load_all(rendered(*VARIANTS[variant], *variable_overrides(variables)))))
+    pods = [pod for job in objects if job["kind"] == "PyTorchJob" for pod in bare_pods(job)]
+    create({"apiVersion": "v1", "kind": "List", "items": objects + pods}, "--dry-run=server", "--validate=strict")
+    assert len(pods) == {"sft": 4, "evaluate": 1, "ppo": 7}[variant]
+    assert variables.items() <= variables_of(pods[0]).items()
+
+
+def test_ppo_is_five_jobs_that_are_followed_and_cancelled_as_one(cli, moto):
+    result = cli(*JOB, PPO, "recipes.run.actor_train_replicas=3")
+    assert result.status == 0, result.err
+    run = Run.find("job")
+    name = run.folder.record().id
+    jobs = {ending: get("pytorchjob", f"{name}-{ending}") for ending in ("rm", "cm", "am", "ag", "at")}
+    assert [len(bare_pods(job)) for job in jobs.values()] == [1, 1, 1, 2, 3]
+    images = [bare_pods(job)[0]["spec"]["containers"][0]["image"].rpartition(":")[2] for job in jobs.values()]
+    assert images == [*["SMHP-PPO-TRAIN-latest"] * 3, "SMHP-PPO-TRT-latest", "SMHP-PPO-TRAIN-latest"]
+    account = {"AWS_REGION": "us-west-2", "INSTANCE_TYPE": "ml.p5.48xlarge", "X_AMZ_SOURCE_ACCOUNT": "123456789012"}
+    assert account.items() <= variables_of(bare_pods(jobs["at"])[0]).items()
+    recipe = yaml.safe_load(get("configmap", name)["data"][f"{name}-at.yaml"])
+    assert (recipe["run"]["name"], recipe["training_config"]["task_type"]) == (name, "ppo_actor_train")
+    assert recipe["training_config"]["trainer"] == {"num_nodes": 3}
+
+    for job in list(jobs.values())[1:]:
+        set_condition(job, "Running")
+    assert run.status().state is State.PENDING
+    set_condition(jobs["rm"], "Running")
+    assert run.status().state is State.RUNNING
+    set_condition(jobs["cm"], "Failed", "the critic died")
+    status = run.status()
+    assert status.state is State.FAILED and "the critic died; 4 role(s) still hold nodes" in status.reason
+
+    assert cli("resume", "job").status == 0
+    assert get("pytorchjob", f"{name}-rm") is None
+    assert cli("cancel", "job").status == 0
+    assert run.status().state is State.STOPPED and not output_of("kubectl", "get", "pytorchjobs", "-o", "name")
