@@ -1,6 +1,7 @@
 """`hyperlaunch diagnose LOG_OR_RUN`."""
 
 import io
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from launcher.runs.diagnosis.streams import Source
 from launcher.runs.folder import RunFolder
 from launcher.support.errors import Refusal
 
+logger = logging.getLogger(__name__)
 _LOG_NAMES = ("*.log", "*.log.*", "*.out", "*.err", "*log*.txt", "stdout*", "stderr*")
 
 
@@ -26,6 +28,8 @@ def _sources(name: str) -> Iterator[Source]:
     elif not exists(name):
         raise Refusal(f"{name} does not exist. Give one run, or any number of logs.")
     elif not path.is_dir():
+        if path.is_file() and not path.stat().st_size:
+            logger.warning("%s is empty. The job may not have started, or may log elsewhere.", name)
         yield Source.of_file(path)
     else:
         found = (Path(folder, file) for folder, _, files in os.walk(path) for file in files)

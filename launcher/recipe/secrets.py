@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.recipe.keys import delete_key, get_key, set_key
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.config import LaunchSettings
 from launcher.recipe.schema.evaluation import Asked
 from launcher.recipe.schema.technique_judge import JUDGE_KEY
 from launcher.support.errors import Refusal
@@ -85,7 +86,7 @@ def secret_references(config: Config) -> dict[str, str]:
     return references
 
 
-def plain_variables(config: Config) -> dict[str, str]:
+def plain_variables(config: LaunchSettings) -> dict[str, str]:
     """The `env_vars` that may be written down."""
     return {name: value for name, value in config.env_vars.items() if not _is_secret(name, value)}
 

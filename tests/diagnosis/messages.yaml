@@ -54,6 +54,7 @@ network_interface:
   - "bootstrap.cc:45 NCCL WARN Bootstrap : no socket interface found"
   - "RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:83] ifa != nullptr. Unable to find address for: eth0"
   - "include/socket.h:382 NCCL WARN Connect to 172.17.0.1<40001> failed : Connection refused"
+  - "NCCL WARN Call to connect returned Connection timed out"
   - "socketStartConnect: Connect to 10.9.8.7<33001> failed : No route to host"
 ranks_share_gpu: ["init.cc:738 NCCL WARN Duplicate GPU detected : rank 5 and rank 1 both on CUDA device 1c0"]
 too_few_gpus: ["RuntimeError: CUDA error: invalid device ordinal"]
@@ -163,7 +164,7 @@ collective_timeout: ["[rank2]:[E105 10:30:00.1 ProcessGroupNCCL.cpp:616] [Rank 2
 ranks_left_waiting: ["RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 2000 ms"]
 native_crash: ["Segmentation fault (core dumped)"]
 lost_peer: ["RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4001"]
-nccl_error: ["torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:94, unhandled system error (run with NCCL_DEBUG=INFO for details)"]
+nccl_error: ["NCCL WARN Call to ibv_modify_qp failed with 110 error", "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:94, unhandled system error (run with NCCL_DEBUG=INFO for details)"]
 stopped_by_signal: ["slurmstepd: error: *** JOB 80 ON gpu1 CANCELLED AT 2026-03-01T08:00:02 ***"]
 worker_failed: ["torch.distributed.elastic.multiprocessing.errors.ChildFailedError: "]
 refused_input: ["launcher.support.errors.Refusal: chats.jsonl, line 3: a turn has no role."]

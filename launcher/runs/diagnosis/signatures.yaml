@@ -166,7 +166,7 @@ signatures:
       - 'no (usable |socket |listening )+interface found|Unable to find (address|interface) for'
       - '(NCCL|GLOO)_SOCKET_IFNAME.{0,60}(not found|invalid|no such)|ifa != nullptr'
       - '(NCCL WARN|socket\w*Connect).*connect to (172\.1[78]\.0\.1|169\.254\.)\S* (failed|returned)'
-      - '(socket\w*Connect|socketPoll\w*|Call to connect|Connect to \S+ failed).*(no route to host|unreachable)'
+      - '(socket\w*Connect|socketPoll\w*|Call to connect|Connect to \S+ failed).*(no route to host|unreachable|connection timed out)'
     cause: >-
       NCCL or Gloo found no network interface that reaches the other nodes. NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME
       names one that this host lacks, or a local bridge was picked.
@@ -346,7 +346,7 @@ signatures:
   - kind: missing_package
     match:
       - 'Error\W.*No module named|PackageNotFoundError|: No module named \w|seems to be not installed'
-      - 'requires the \S+ library but it was not found|requires the following packages that were not found|ImportError: .*pip install'
+      - 'requires the \S+ library but it was not found|requires the following packages that were not found|ImportError: .*(pip install|is not installed)'
     cause: A Python package is not installed where the job runs.
     fix: Install it in that environment or image. For a Hyperlaunch job on a cluster, list it in cluster.pip_packages.
 
@@ -385,7 +385,7 @@ signatures:
       - 'Error while deserializing( header|:)|file not fully covered|HeaderTooLarge|HeaderTooSmall|MetadataIncompleteBuffer|InvalidHeaderDeserialization'
       - 'Consistency check failed|IncompleteRead\(|invalid load key|without having git-lfs installed|Unable to load weights from'
       - 'no file named .*(\.safetensors|pytorch_model\.bin)|does not appear to have (a file|files) named'
-      - '(No such file|NotFoundError).*(\.safetensors|pytorch_model[\w-]*\.bin)|is not a valid JSON file'
+      - 'safetensors archive passed at|(No such file|NotFoundError).*(\.safetensors|pytorch_model[\w-]*\.bin)|is not a valid JSON file'
     cause: The model's files are missing or incomplete. A download or copy broke off, or they are Git LFS pointers.
     fix: Delete the file or its cache entry and download it again (`hf download --force-download`, or `git lfs pull`).
     cases:
@@ -526,7 +526,7 @@ signatures:
     cause: No gradient reaches a trainable parameter. The usual cause is reentrant gradient checkpointing over a frozen base.
     fix: Set use_reentrant=False or call model.enable_input_require_grads(), and load adapters with is_trainable=True.
   - kind: device_mismatch
-    match: ['Expected all tensors to be on the same device|Cannot copy out of meta tensor|loaded with .device_map=.auto.. in any distributed']
+    match: ['Expected all tensors to be on the same device|Cannot copy out of meta tensor|materialized from meta device|loaded with .device_map=.auto.. in any distributed']
     cause: Parts of the model or the batch are on different devices.
     fix: Do not use device_map="auto" in distributed training. Put each rank's model and batch on its own GPU.
   - kind: cuda_kernel_error
@@ -692,14 +692,15 @@ signatures:
     cause: A process lost its connection to another that had died.
     fix: The real error is in the log of that rank or node. Diagnose all the ranks' logs together.
   - kind: nccl_error
-    match: ['NCCL error|nccl(System|Internal|UnhandledCuda)Error|ncclInvalid(Usage|Argument)|DistBackendError']
+    match: ['NCCL error|nccl(System|Internal|UnhandledCuda)Error|ncclInvalid(Usage|Argument)|DistBackendError', 'NCCL WARN (Call to \w+ failed|Cuda failure|Connect to)']
     role: symptom
+    passing: true
     yields_to: [lost_peer, collective_timeout]
     cause: NCCL failed, and the log does not say why.
     fix: Run again with NCCL's own log on, and diagnose that.
     overrides: [env_vars.NCCL_DEBUG=INFO]
   - kind: stopped_by_signal
-    match: ['\*\*\* (JOB|STEP) .* CANCELLED AT|SignalException|(?-i:KeyboardInterrupt)|Received (Signals\.)?SIGTERM|Signal (1|15) \(SIG']
+    match: ['\*\*\* (JOB|STEP) .* CANCELLED AT|SignalException|(?-i:KeyboardInterrupt)|Received (Signals\.)?SIGTERM|Signal (1|15) \(SIG|stopped before its end']
     role: echo
     yields_to: [worker_failed]
     cause: The job was stopped from outside, by a user, the scheduler or a closed terminal.
