@@ -2,7 +2,7 @@
 
 A Llama of 0.1M parameters learns a text, byte by byte, from random weights.
 
-python -m benchmarks.diloco [--text FILE] [--seed N]
+python -m benchmarks.diloco [--text FILE] [--seed N] [--only TEXT]
 """
 
 import argparse
@@ -18,6 +18,8 @@ from tests.training.harness import Trained, start, train
 
 SHAKESPEARE = Path(__file__).resolve().parents[2] / "shared" / "data" / "text_tinyshakespeare.txt"
 REPLICAS, STEPS, BATCH = 3, 400, 24
+TITLE = "DiLoCo, {} inner steps, outer rate {}, momentum {}"
+SETTINGS = ((10, 0.7, 0.9), (50, 0.7, 0.9), (10, 1.0, 0.5), (10, 1.0, 0.0))
 
 
 def count_summed_bytes(path: Path, rank: int) -> None:
@@ -43,10 +45,12 @@ def ddp(folder: Path, job: list[str]) -> tuple[Trained, int]:
     return run, 2 * (REPLICAS - 1) * sum(map(int, sizes.read_text().split()))
 
 
-def diloco(folder: Path, job: list[str], inner_steps: int) -> tuple[Trained, int]:
-    own = {"replicas": REPLICAS, "inner_steps": inner_steps, "store": folder / f"store-{inner_steps}"}
+def diloco(folder: Path, job: list[str], inner_steps: int, rate: float, momentum: float) -> tuple[Trained, int]:
+    folder /= f"diloco-{inner_steps}-{rate}-{momentum}"
+    own = {"replicas": REPLICAS, "inner_steps": inner_steps, "store": folder / "store"}
+    own |= {"outer_learning_rate": rate, "outer_momentum": momentum}
     job = [*job, "recipes.trainer.strategy=diloco", *(f"recipes.diloco.{key}={value}" for key, value in own.items())]
-    started = [start(folder / f"h{inner_steps}-{n}", [*job, f"recipes.diloco.replica={n}"]) for n in range(REPLICAS)]
+    started = [start(folder / str(n), [*job, f"recipes.diloco.replica={n}"]) for n in range(REPLICAS)]
     for replica in started:
         replica.workers[0].join()
     runs = [replica.finish().succeeded() for replica in started]
@@ -57,6 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, default=SHAKESPEARE)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="run the cases whose title has this text")
     options = parser.parse_args()
     if not options.text.is_file():
         parser.error(f"{options.text} does not exist. Give a text of about a megabyte with --text.")
@@ -76,11 +81,11 @@ def main() -> None:
         alone = [*job, f"recipes.training.global_batch_size={BATCH // REPLICAS}"]
         cases = {
             "DDP": lambda: ddp(folder, job),
-            **{f"DiLoCo, {steps} inner steps": partial(diloco, folder, job, steps) for steps in (10, 50)},
+            **{TITLE.format(*each): partial(diloco, folder, job, *each) for each in SETTINGS},
             "one replica alone": lambda: (train(folder / "alone", alone), 0),
         }
-        for title, case in cases.items():
-            run, moved = case()
+        for title in (title for title in cases if options.only in title):
+            run, moved = cases[title]()
             tokens, loss = sum(run.succeeded().column("tokens")), run.column("val_loss")[-1]
             print(f"{title}: {tokens:,} tokens, validation loss {loss:.3f}, {moved / 1e6:,.1f} MB", flush=True)
 

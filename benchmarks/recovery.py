@@ -27,7 +27,7 @@ from tests.support.tiny import chats, save_tiny_model
 from tests.training.harness import train, write_run_folder
 
 ROOT = Path(__file__).resolve().parents[1]
-KILLS, PAIRS, STEPS = 3, 6, 40
+KILLS, PAIRS, STEPS = 3, 4, 25
 SAVE_STEPS = 20  # A kill comes halfway between two checkpoints.
 
 

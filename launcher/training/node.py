@@ -17,6 +17,7 @@ from launcher.recipe.schema.evaluation import Asked
 from launcher.recipe.schema.recovery import recovers_in_memory
 from launcher.runs.outputs import Outputs, Progress
 from launcher.support.errors import EXIT_STOPPED, Refusal
+from launcher.support.imports import import_quickly
 from launcher.support.shipped import COLLECTION
 from launcher.training.failures import Whereabouts, report
 from launcher.training.signals import on_stop_signal
@@ -27,8 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def _count_devices(config: Config) -> int:
-    import torch
-
+    torch = import_quickly("torch")
     gpus = torch.cuda.device_count()
     devices = devices_per_node(config, Instance("this node", gpu_count=gpus))
     if 0 < gpus < devices:
@@ -52,9 +52,8 @@ def _get_ready(config: Config, where: Whereabouts) -> None:
     prepare(config)
     record_data(config)
     where.phase = "fetching the model"
-    from launcher.training.model.source import ModelSource
-
-    logger.debug("Weights: %s", ModelSource(config).weight_files)
+    source = import_quickly("launcher.training.model.source").ModelSource(config)
+    logger.debug("Weights: %s", source.weight_files)
 
 
 def _script(entry_script: str) -> str:
@@ -93,6 +92,7 @@ def _run(config: Config, recipe_file: Path, supervisor: str, where: Whereabouts)
         with closing(Interpreters(recipe_file, config.recipes.checkpointless.warm_spare)) as interpreters:
             return Keeper(config, devices, interpreters.start, stop).run()
     # A lone worker needs no supervisor, and this process has loaded the libraries already.
+    import_quickly("launcher.training.job")
     from launcher.training.layout import Place
     from launcher.training.worker import work
 

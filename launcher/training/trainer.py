@@ -28,7 +28,7 @@ AnyLoop = TypeVar("AnyLoop", bound=Loop)
 
 
 class Trainer:
-    """Building it takes no collective, so a replacement does that alone. The layout's groups are formed before."""
+    """The layout's groups are formed before. Building it may use `gather` and no other collective: see recovery/."""
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.support.errors import EXIT_FAILED
+from launcher.support.imports import import_quickly
 from launcher.support.logs import log_to
 from launcher.training.signals import on_stop_signal
 
@@ -70,6 +71,7 @@ def main(wait_for_place: Callable[[], None] = lambda: None) -> None:
     stop = threading.Event()
     on_stop_signal(stop.set)
     threading.Thread(target=_end_with_supervisor, args=(os.getppid(),), daemon=True).start()
+    import_quickly("launcher.training.job")
     wait_for_place()
     from launcher.recipe.saved import read_saved
     from launcher.runs.outputs import Outputs

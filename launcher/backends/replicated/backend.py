@@ -14,7 +14,7 @@ from launcher.backends import backend_of
 from launcher.backends.bundle import inside
 from launcher.backends.job import Files, Job
 from launcher.backends.protocol import Backend, State, Status, Submitted
-from launcher.backends.replicated.following import furthest, interleaved, overall, show_outputs
+from launcher.backends.replicated.following import furthest, interleaved, link_outputs, overall, show_outputs
 from launcher.backends.replicated.store import check_store, store_of
 from launcher.data.reach import fingerprint
 from launcher.recipe.identity import identity
@@ -124,7 +124,9 @@ class ReplicatedBackend(Backend):
             with suppress(Failure):
                 _cancel(started)
             raise
-        if not job.folder.outputs().state_file.is_symlink():
+        if not (outputs := job.folder.outputs()).state_file.is_symlink():
+            if outputs.state_file.exists():  # Of a run with another strategy, which `fresh` has let through.
+                outputs.set_aside()
             show_outputs(job.folder, jobs[0].folder)
         records = [record for replica in jobs if (record := replica.folder.record())]
         details = {"replicas": [replica.folder.path.name for replica in jobs], "wait": records[0].details.get("wait")}
@@ -156,7 +158,7 @@ class ReplicatedBackend(Backend):
         _, leader = self._statuses(folder, record)
         if own := leader.record():
             backend_of(own).fetch(leader, own)
-        show_outputs(folder, leader)
+        link_outputs(folder.path, leader.path)
 
     def refresh(self, folder: RunFolder, record: JobRecord) -> None:
         _, leader = self._statuses(folder, record)

@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from launcher.backends.fetching import FETCHED
 from launcher.backends.protocol import State, Status
@@ -45,9 +46,8 @@ def furthest(replicas: Sequence[RunFolder], statuses: Sequence[Status]) -> int:
     return max(range(len(replicas)), key=standing)
 
 
-def show_outputs(run: RunFolder, replica: RunFolder) -> None:
+def link_outputs(here: Path, there: Path) -> None:
     """Links, so that a large model is not there twice. A file that the user has put in a link's place stays."""
-    here, there = run.outputs().path, replica.outputs().path
     for name in dict.fromkeys((*_ALWAYS_SHOWN, *FETCHED)):
         link, target = here / name, os.path.relpath(there / name, here)
         wanted = name in _ALWAYS_SHOWN or (there / name).exists()
@@ -56,6 +56,10 @@ def show_outputs(run: RunFolder, replica: RunFolder) -> None:
                 link.unlink()
             if wanted:
                 link.symlink_to(target)
+
+
+def show_outputs(run: RunFolder, replica: RunFolder) -> None:
+    link_outputs(run.outputs().path, replica.outputs().path)
 
 
 def interleaved(logs: Mapping[int, Iterator[str]]) -> Iterator[tuple[int, str]]:

@@ -17,7 +17,7 @@ from launcher.backends.slurm import containers, scripts
 from launcher.recipe.saved import changed
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.cluster import Slurm
-from launcher.recipe.schema.recovery import spare_nodes
+from launcher.recipe.schema.recovery import replaces_nodes, spare_nodes
 from launcher.runs.folder import JobRecord, RunFolder
 from launcher.support.errors import EXIT_STOPPED, Failure, Refusal
 
@@ -59,6 +59,11 @@ def _check_settings(job: Job, cluster: Slurm) -> None:
         )
     if cluster.spare_nodes and not spare_nodes(job.config):
         logger.warning("cluster.spare_nodes has no effect: it needs recipes.checkpointless.enabled and several nodes.")
+    if replaces_nodes(job.config.recipes) and not cluster.spare_nodes:
+        logger.warning(
+            "cluster.spare_nodes is 0, so a node that goes down cannot be replaced: the job would be requeued, and "
+            "go on from its last checkpoint."
+        )
     runtime, docker = containers.runtime(job, cluster), cluster.slurm_docker_cfg
     if not runtime and (cluster.container_mounts or docker.post_launch_commands):
         logger.warning("cluster.container_mounts and post_launch_commands have no effect: container is not set.")

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 
@@ -25,6 +26,7 @@ from launcher.training.recovery.meeting import EXIT_DEVICE_FAULT, EXIT_START_AGA
 from launcher.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+Value = TypeVar("Value")
 
 
 class _StartAgain(Exception):
@@ -35,6 +37,7 @@ class RecoveringJob(Job):
     _layout: ReformingLayout
     _choices: Choices | None = None
     _trainer: Trainer | None = None
+    _gathered_in_set_up: list[torch.Tensor] | None = None
     _loop: Loop | None = None  # Set while this worker holds the training state.
     _as_built = True  # The weights are still those that the model was built with.
     _lost_at: float | None = None
@@ -42,13 +45,21 @@ class RecoveringJob(Job):
     def _new_layout(self, timeout: timedelta) -> Layout:
         return ReformingLayout(self._place, timeout, self._config.recipes.checkpointless.hang_seconds)
 
+    def _from_a_survivor(self, own: Value | None) -> Value | None:
+        knows = self._layout.gather(own is not None).flatten()
+        return self._layout.from_rank(int(knows.argmax()), own) if knows.any() else None
+
     def _choose(self) -> Choices:
-        """The survivors' layout stands."""
-        knows = self._layout.gather(self._choices is not None).flatten()
-        choices = self._layout.from_rank(int(knows.argmax()), self._choices) if knows.any() else super()._choose()
-        assert choices
-        self._choices = choices
-        return choices
+        self._choices = self._from_a_survivor(self._choices) or super()._choose()
+        return self._choices
+
+    def _own_trainer(self, choices: Choices, checkpoints: Checkpoints) -> Trainer:
+        earlier = self._from_a_survivor(self._gathered_in_set_up)
+        if self._trainer is None:
+            with self._layout.setting_up(earlier) as gathered:
+                self._trainer = self._new_trainer(choices, checkpoints)
+            self._gathered_in_set_up = gathered
+        return self._trainer
 
     def _rows(self, trainer: Trainer, earlier: str) -> Rows:
         return trainer.metrics(earlier) or Rows(earlier)
@@ -101,7 +112,7 @@ class RecoveringJob(Job):
 
     def _train(self, choices: Choices, checkpoints: Checkpoints) -> bool:
         layout = self._layout
-        trainer = self._trainer = self._trainer or self._new_trainer(choices, checkpoints)
+        trainer = self._own_trainer(choices, checkpoints)
         self._where.phase = "taking over the state"
         reached = layout.gather(half_steps(self._loop)).flatten()
         try:

@@ -3,7 +3,8 @@
 import os
 import queue
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -40,6 +41,8 @@ class ReformingLayout(Layout):
         self._generation = self._latest = Generation(0)  # The latter may not have reached the main thread yet.
         self._store: dist.TCPStore | None = None
         self._collectives = 0
+        self._recorded: list[torch.Tensor] | None = None
+        self._to_replay: Iterator[torch.Tensor] | None = None
         self.is_training = False  # Then the coordinator expects progress.
         self.spoilt_a_pass = False
         hello = {"rank": self.rank, "pid": os.getpid()}
@@ -123,9 +126,23 @@ class ReformingLayout(Layout):
             raise Broken
 
     def gather(self, *values: float) -> torch.Tensor:
+        if self._to_replay is not None:
+            return next(self._to_replay)
         self._generation.require_whole()
         self._collectives += 1
-        return super().gather(*values)
+        table = super().gather(*values)
+        if self._recorded is not None:
+            self._recorded.append(table.clone())
+        return table
+
+    @contextmanager
+    def setting_up(self, earlier: list[torch.Tensor] | None) -> Iterator[list[torch.Tensor]]:
+        """Yields what was gathered within. Given that, a replacement sets up alone, and decides as the others did."""
+        self._recorded, self._to_replay = [], None if earlier is None else iter(earlier)
+        try:
+            yield self._recorded if earlier is None else earlier
+        finally:
+            self._recorded = self._to_replay = None
 
     def within_shard(self, collective: Callable[..., Any], *tensors: torch.Tensor, **options: Any) -> Any:
         """After a fault the pass runs to its end on zeros, so that FSDP's state stays sound. The next gather fails."""
