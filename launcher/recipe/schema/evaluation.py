@@ -109,7 +109,7 @@ class Evaluation(Section):
         return self
 
     def unused_keys(self) -> dict[str, str]:
-        unused = {}
+        unused: dict[str, str] = {}
         if not self.temperature:
             unused |= dict.fromkeys(("top_p", "top_k"), "the temperature is 0")
         if not self.benchmarks:
@@ -173,7 +173,7 @@ class Asked:
 
     @property
     def pattern(self) -> str | None:
-        return self.settings.reward_pattern or (self._rl and self._rl.reward_pattern)
+        return self.settings.reward_pattern or (self._rl.reward_pattern if self._rl else None)
 
     @property
     def needs_answers(self) -> bool:

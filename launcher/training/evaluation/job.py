@@ -22,7 +22,7 @@ from launcher.training.checkpoints.stores import store_at
 from launcher.training.claim import claim_outputs
 from launcher.training.evaluation.course import Weights, evaluate
 from launcher.training.evaluation.readiness import as_found_here, with_model
-from launcher.training.evaluation.results import BASE, MODEL, Results
+from launcher.training.evaluation.results import BASE, MODEL, Results, Row
 from launcher.training.evaluation.scene import Scene
 from launcher.training.export import ReadWeights, write_results, write_tuned
 from launcher.training.failures import Whereabouts
@@ -116,7 +116,7 @@ def evaluate_at_end(
         if config.recipes.tuning.uses_adapters:
             write_tuned(config, read, dtype, adapter := Path(scratch, "adapter"))
             weights = with_model(config, name, str(adapter)), ModelSource(config)
-            names = {MODEL: name, "adapter": str(outputs.model_dir)}
+            names: Row = {MODEL: name, "adapter": str(outputs.model_dir)}
         else:
             weights, names = (config, _FullyTuned(config, read)), {MODEL: str(outputs.model_dir), "adapter": None}
         results = Results(names | {BASE: scene.asked.base})

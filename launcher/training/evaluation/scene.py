@@ -15,7 +15,8 @@ from launcher.training.layout import Layout
 from launcher.training.passes import Interrupted
 
 logger = logging.getLogger(__name__)
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _ITEMS_A_ROUND = 256  # For each rank. Few enough that none waits past a collective's time-out.
 _SECONDS_BETWEEN_LINES = 20
 
@@ -48,7 +49,7 @@ class Scene:
 
     def divided(self, items: Sequence[Item], work: Callable[[list[Item]], Sequence[Result]]) -> list[Result]:
         """Each rank works on its share, and all get all the results, in order."""
-        rank, ranks, results = self.layout.rank, self.layout.world_size, []
+        rank, ranks, results = self.layout.rank, self.layout.world_size, list[Result]()
         for start in range(0, len(items), _ITEMS_A_ROUND * ranks):
             self.begin_round(start, len(items))
             own = range(start + rank, min(len(items), start + _ITEMS_A_ROUND * ranks), ranks)
