@@ -38,7 +38,7 @@ def _from_log(run: Run) -> dict[str, Any]:
 
 def _row(run: Run, status: Status) -> dict[str, Any]:
     record = run.folder.record()
-    row = dict.fromkeys(_FIELDS) | {"run": run.name, "folder": str(run.folder.path)}
+    row: dict[str, Any] = dict.fromkeys(_FIELDS) | {"run": run.name, "folder": str(run.folder.path)}
     row |= {"state": str(status.state), "reason": status.reason, **_from_files(run, status)}
     if record and record.backend not in _WRITE_TO_OUR_DISKS and status.state is State.RUNNING:
         row |= _from_log(run)

@@ -31,15 +31,15 @@ def _last_seen(outputs: Outputs, start: Start) -> float:
     return start.ended or max(start.noted, outputs.metrics_file.stat().st_mtime if outputs.metrics_file.exists() else 0)
 
 
-def closed(outputs: Outputs, start: Start, ended: float, outcome: str, reason: str = "") -> Start:
+def _closed(outputs: Outputs, start: Start, ended: float, outcome: str, reason: str = "") -> Start:
     last = (outputs.metrics() or [{}])[-1]
-    reached = {"last_step": last.get("step", start.from_step), "world_size": last.get("world_size")}
-    return replace(start, ended=ended, outcome=outcome, reason=reason, **reached)
+    reached = replace(start, last_step=last.get("step", start.from_step), world_size=last.get("world_size"))
+    return replace(reached, ended=ended, outcome=outcome, reason=reason)
 
 
 def _settled(outputs: Outputs, starts: list[Start]) -> list[Start]:
     """A start that is still open was killed, or lost a process. Its last row of metrics tells when."""
-    return [each if each.ended else closed(outputs, each, _last_seen(outputs, each), "interrupted") for each in starts]
+    return [each if each.ended else _closed(outputs, each, _last_seen(outputs, each), "interrupted") for each in starts]
 
 
 def note_training(outputs: Outputs, job_began: float, from_step: int) -> None:
@@ -54,7 +54,7 @@ def note_end(outputs: Outputs, job_began: float, outcome: str, reason: str) -> N
     if starts and _last_seen(outputs, starts[-1]) >= job_began:
         if starts[-1].ended and (starts[-1].reason or not reason):
             return  # Another node of this job has noted it.
-        starts[-1] = closed(outputs, starts[-1], now, outcome, reason)
+        starts[-1] = _closed(outputs, starts[-1], now, outcome, reason)
     elif not (starts and starts[-1].outcome == outcome == "finished"):  # Else the job found nothing left to do.
         starts = [*_settled(outputs, starts), Start(job_began, now, ended=now, outcome=outcome, reason=reason)]
     _write(outputs, starts)

@@ -113,7 +113,7 @@ def _refined(hit: Hit) -> Signature:
         if memory is None:
             return signature
         case = next(case for case in signature.cases if case["kind"] == memory.kind)
-        return replace(signature, **case | {"cause": f"{case['cause']} {memory}"})
+        return replace(replace(signature, **case), cause=f"{case['cause']} {memory}")
     around = "\n".join([*hit.before[-_NEAR_LINES:], first])
     for case in signature.cases:
         if re.search(case["near"], around, re.IGNORECASE):

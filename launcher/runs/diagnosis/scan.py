@@ -61,7 +61,7 @@ def _excerpt(line: pa.Array, pattern: str) -> str:
 
 def _ignored_by_python(lines: pa.Array) -> Iterator[int]:
     """The rows of errors in destructors and exit handlers, which are printed and end nothing."""
-    for start in np.flatnonzero(_matches(lines, "Exception ignored (in|on)")) + 1:
+    for start in (np.flatnonzero(_matches(lines, "Exception ignored (in|on)")) + 1).tolist():
         for row, text in enumerate(_texts(lines[start : start + _LINES_BEFORE]), start):
             if not RANK.sub("", text).startswith((" ", "Traceback")):
                 yield row

@@ -122,7 +122,8 @@ def _figures(runs: Sequence[RunFacts]) -> list[str]:
 
 def charts_of(runs: Sequence[RunFacts], pens: Sequence[Pen]) -> list[Chart]:
     """One chart for each figure in the metrics. Several runs are overlaid."""
-    charts, is_one = [], len(runs) == 1
+    charts: list[Chart] = []
+    is_one = len(runs) == 1
     restarts = [start.from_step for start in runs[0].starts if start.from_step] if is_one else []
     for index, figure in enumerate(_figures(runs)):
         overlaid = zip(pens, (_points(run, figure) for run in runs), strict=True)

@@ -110,4 +110,5 @@ class RunFacts:
     @property
     def measured_memory_gib(self) -> float | None:
         peaks = [row.get("peak_memory_gib") for row in self.rows]
-        return max(filter(None, [*peaks, self.progress and self.progress.measured_peak_memory_gib]), default=None)
+        peaks += [self.progress.measured_peak_memory_gib] if self.progress else []
+        return max(filter(None, peaks), default=None)
