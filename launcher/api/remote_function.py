@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, overload
 
 from launcher.api.loading import Overrides, as_overrides
+from launcher.backends.sm_jobs.aws import require_packages
 from launcher.recipe import compose
 from launcher.recipe.saved import changed
 from launcher.recipe.schema import Config
@@ -31,7 +32,7 @@ _SDK_NAMES = {
 
 
 def _config_of(given: Config | Overrides, sdk_options: dict[str, Any], config_dir: str | Path | None) -> Config:
-    for name in sdk_options.keys() - _SDK_NAMES.keys():
+    if name := next((name for name in sdk_options if name not in _SDK_NAMES), None):
         raise Refusal(f"@launcher.remote has no option {name}.{did_you_mean(name, _SDK_NAMES)} See docs/python.md.")
     values = {_SDK_NAMES[name]: value for name, value in sdk_options.items()}
     if not isinstance(given, Config):
@@ -84,6 +85,7 @@ def remote(
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
+            require_packages("boto3", "sagemaker")
             from launcher.backends.sm_jobs.remote.call import Options, call_remotely
 
             options = Options(dependencies, pre_execution_commands, use_torchrun)

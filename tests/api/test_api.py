@@ -41,7 +41,7 @@ def as_dataset(records):
 
 def test_importing_the_package_loads_nothing_heavy():
     heavy = "{'torch', 'boto3', 'pandas', 'pyarrow', 'transformers'}"
-    code = f"import sys, launcher; [getattr(launcher, name) for name in launcher.__all__]; print({heavy} & set(sys.modules))"
+    code = f"import sys; from launcher import *; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
@@ -129,7 +129,7 @@ def test_a_run_that_was_not_submitted_has_no_model(tmp_path):
     launcher.save(launcher.load(), tmp_path / "run" / "recipe.yaml")
     run = launcher.Run(RunFolder(tmp_path / "run"))
     assert run.wait().state is launcher.State.NOT_SUBMITTED
-    with pytest.raises(launcher.Failure, match="no model yet. run is not submitted"):
+    with pytest.raises(launcher.Failure, match=r"no model yet\. run is not submitted"):
         run.model_path()
 
 

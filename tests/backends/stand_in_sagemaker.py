@@ -21,6 +21,13 @@ _CATEGORIES = {r"\p{L}\p{Z}\p{N}": r"\w "}
 
 
 @cache
+def _loader():
+    import botocore.loaders
+
+    return botocore.loaders.create_loader()
+
+
+@cache
 def _request_shape():
     import botocore.session
 
@@ -117,6 +124,7 @@ def in_front(front, monkeypatch):
         "sagemaker.core.config.config_manager.SageMakerConfig.validate_sagemaker_config", lambda *_: None
     )
     monkeypatch.setattr("sagemaker.core.config.config.validate_sagemaker_config", lambda *_: None)
+    monkeypatch.setattr("botocore.session.create_loader", lambda *_: _loader())  # Its sessions parse the API once.
     monkeypatch.setattr(following, "_POLL_SECONDS", 0.01)
     with serving(front.answer) as address:
         monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER", address)

@@ -81,7 +81,8 @@ def test_an_sft_job_from_submission_to_its_manifest(cli, launch, submit, front, 
     assert cli("diagnose", "job", "--json").json()["findings"]
     assert cli("resume", "job").status == 0
     run = Run.find("job")
-    assert (again := run.folder.record().id) != name and cli("cancel", "job").status == 0
+    again = run.folder.record().id
+    assert again != name and cli("cancel", "job").status == 0
     assert front.states[again]["TrainingJobStatus"] == "Stopping"
 
     front.states[again] = {"TrainingJobStatus": "Completed", "SecondaryStatus": "Completed"}

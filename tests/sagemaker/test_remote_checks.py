@@ -3,7 +3,8 @@
 import importlib
 import subprocess
 import threading
-from importlib.metadata import version
+from functools import cache
+from importlib.metadata import packages_distributions, version
 
 import pytest
 
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.slow
 AWS = "763104351884.dkr.ecr.us-west-2.amazonaws.com"
 DRY = ["instance_type=ml.g5.12xlarge", "cluster.sm_jobs_config.region=us-west-2", "dry_run=true"]
 OLD = f"{AWS}/pytorch-training:2.5.1-gpu-py311-cu124-ubuntu22.04-sagemaker"
+listed_once = cache(packages_distributions)
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +26,7 @@ def client(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(versions, "python_here", lambda: (3, 11))
     monkeypatch.setattr(versions, "torch_here", lambda: (2, 13))
+    monkeypatch.setattr("importlib.metadata.packages_distributions", listed_once)
 
 
 def preview(function, *arguments, overrides=(), **options):
@@ -94,7 +97,7 @@ def test_what_the_call_uses_is_pinned_and_its_own_modules_go_along(tmp_path, mon
     others = {"not-installed-here==1.2", f"rich[jupyter]=={version('rich')}"}
     assert set(job["requirements"]) == {f"{name}=={version(name)}" for name in pinned} | others
     assert job["code"] == ["my_helpers/__init__.py", "my_other.py"]
-    with pytest.raises(launcher.Refusal, match="cloudpickle==2.0.0 is not the cloudpickle"):
+    with pytest.raises(launcher.Refusal, match=r"cloudpickle==2\.0\.0 is not the cloudpickle"):
         preview(work, 1, dependencies=["cloudpickle==2.0.0"])
 
 
@@ -133,7 +136,7 @@ def test_the_site_gives_instance_image_role_and_spot(tmp_path):
 
 
 def test_mistakes_are_found_before_anything_is_sent():
-    with pytest.raises(launcher.Refusal, match="cannot be sent: .*lock"):
+    with pytest.raises(launcher.Refusal, match=r"cannot be sent: .*lock"):
         preview(lambda lock: 1, threading.Lock())
     with pytest.raises(TypeError, match="missing a required argument"):
         preview(lambda needed: 1)

@@ -173,5 +173,5 @@ def test_a_job_that_dies_outside_the_function_is_diagnosed_from_its_log(remote, 
 def test_a_quota_error_names_the_quota(remote, front):
     message = "The account-level service limit 'ml.r5.24xlarge for training job usage' is 0 Instances"
     front.errors.append(("CreateTrainingJob", "ResourceLimitExceeded", message))
-    with pytest.raises(launcher.Failure, match="Request a higher 'ml.r5.24xlarge for training job usage'"):
+    with pytest.raises(launcher.Failure, match=r"Request a higher 'ml\.r5\.24xlarge for training job usage'"):
         remote()(lambda: 1)()

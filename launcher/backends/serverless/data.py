@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from typing import Any
 
 from launcher.data.conversations import Conversation
@@ -15,6 +16,8 @@ from launcher.support.errors import Refusal
 from launcher.support.s3 import is_s3
 
 logger = logging.getLogger(__name__)
+
+_PASSED_TO_REWARDS = ("data_source", "ability", "extra_info")
 
 
 def passed_as_it_is(config: Config, split: str) -> str | None:
@@ -36,7 +39,7 @@ def _record(item: Conversation | Prompt, technique: str) -> dict[str, Any]:
         truth = "" if item.ground_truth is None else item.ground_truth
         text = truth if isinstance(truth, str) else json.dumps(truth, ensure_ascii=False, default=str)
         reward = {"style": "llmj" if technique == "rlaif" else "rule", "ground_truth": text}
-        kept = {name: item.columns[name] for name in ("data_source", "ability", "extra_info") if name in item.columns}
+        kept = {name: value for name, value in item.columns.items() if name in _PASSED_TO_REWARDS}
         return {"data_source": "customized", **kept, "prompt": item.turns, "reward_model": reward, **record}
     if item.rejected is not None:
         return {"chosen": _plain(item.turns), "rejected": _plain(item.rejected), **record}
@@ -48,7 +51,7 @@ def _with_bare_number(prompt: Prompt) -> Prompt:
     if not isinstance(prompt.ground_truth, str) or "####" not in prompt.ground_truth:
         return prompt
     number = prompt.ground_truth.rpartition("####")[2].strip().replace(",", "")
-    return Prompt(prompt.turns, prompt.tools, prompt.columns, number, prompt.is_text)
+    return replace(prompt, ground_truth=number)
 
 
 def converted(config: Config, split: str, *, preset_reward: str | None) -> str:

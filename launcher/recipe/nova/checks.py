@@ -12,7 +12,13 @@ from launcher.recipe.nova.recipe import PPO_ROLES, NovaRecipe
 from launcher.recipe.saved import holds_nova
 
 # AWS's files describe themselves with these, and its SDK reads the last.
-_OPTIONAL = {"display_name": "", "version": None, "versions": None, "instance_types": [], "run.model_package_group": ""}
+_OPTIONAL: dict[str, Any] = {
+    "display_name": "",
+    "version": None,
+    "versions": None,
+    "instance_types": [],
+    "run.model_package_group": "",
+}
 _COUNT = re.compile(r"(replicas|num_nodes|batch_size|_length|epochs|max_steps|save_steps|_tokens|number_generation)$")
 _WHOLE = re.compile(r"(_steps|top_k|top_logprobs|_interval|_batches|_limit)$")
 _SHARE = re.compile(r"(dropout|top_p|adam_beta\d|weight_decay|\.lr|min_lr|learning_rate|fine_tuned_model)$")

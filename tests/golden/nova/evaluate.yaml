@@ -5,8 +5,8 @@ kind: ConfigMap
 metadata:
   name: job-123456
   namespace: "default"
-binaryData:
-  job-123456.yaml: "cnVuOgogIG1vZGVsX3R5cGU6IGFtYXpvbi5ub3ZhLWxpdGUtdjE6MDozMDBrCiAgbW9kZWxfbmFtZV9vcl9wYXRoOiBub3ZhLWxpdGUvcHJvZAogIGRhdGFfczNfcGF0aDogczM6Ly9kYXRhL3RyYWluLmpzb25sCiAgb3V0cHV0X3MzX3BhdGg6IHMzOi8vZGF0YS9vdXQKICBtbGZsb3dfdHJhY2tpbmdfdXJpOiAnJwogIG1sZmxvd19leHBlcmltZW50X25hbWU6ICcnCiAgbWxmbG93X3J1bl9uYW1lOiAnJwogIHJlcGxpY2FzOiAxCiAgbmFtZTogam9iLTEyMzQ1NgpldmFsdWF0aW9uOgogIG1ldHJpYzogYWNjdXJhY3kKICB0YXNrOiBtbWx1CiAgc3RyYXRlZ3k6IHpzX2NvdAogIHN1YnRhc2s6ICcnCmluZmVyZW5jZToKICB0b3BfazogLTEKICB0b3BfcDogMS4wCiAgdGVtcGVyYXR1cmU6IDAKICB0b3BfbG9ncHJvYnM6IDAKICBtYXhfbmV3X3Rva2VuczogODE5Ngo="
+data:
+  job-123456.yaml: "run:\n  model_type: amazon.nova-lite-v1:0:300k\n  model_name_or_path: nova-lite/prod\n  data_s3_path: s3://data/train.jsonl\n  output_s3_path: s3://data/out\n  mlflow_tracking_uri: ''\n  mlflow_experiment_name: ''\n  mlflow_run_name: ''\n  replicas: 1\n  name: job-123456\nevaluation:\n  metric: accuracy\n  task: mmlu\n  strategy: zs_cot\n  subtask: ''\ninference:\n  top_k: -1\n  top_p: 1.0\n  temperature: 0\n  top_logprobs: 0\n  max_new_tokens: 8196\n"
 
 ---
 # Source: hyperlaunch-nova/templates/pytorchjobs.yaml

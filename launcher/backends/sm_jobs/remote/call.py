@@ -13,11 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from launcher.backends.sm_jobs import lookups
-from launcher.backends.sm_jobs.aws import explained, on_job_creation, require_packages, session_for
+from launcher.backends.sm_jobs.aws import explained, on_job_creation, session_for
 from launcher.backends.sm_jobs.layout import staged_channels
 from launcher.backends.sm_jobs.limits import check_instance_type, check_limits
+from launcher.backends.sm_jobs.remote import versions
 from launcher.backends.sm_jobs.remote.errors import RemoteError
+from launcher.backends.sm_jobs.remote.failure import error_of
 from launcher.backends.sm_jobs.remote.in_job import run_call
+from launcher.backends.sm_jobs.remote.needs import Needs, needs_of
 from launcher.backends.sm_jobs.request import DEFAULT_VARIABLES, training_request
 from launcher.backends.sm_jobs.staging import delete_secret, secret_in_place, secret_name, upload
 from launcher.planning.hardware import instance_for
@@ -102,14 +105,10 @@ def _run(session: Any, plan: dict[str, Any], arguments: tuple[bytes, bytes, dict
         except Exception:
             if not created:
                 raise
-    from launcher.backends.sm_jobs.remote.failure import error_of
-
     raise error_of(session, created[0], arguments[2]["failures"])
 
 
-def _image(config: Config, session: Any, region: str, needs: Any) -> str:
-    from launcher.backends.sm_jobs.remote import versions
-
+def _image(config: Config, session: Any, region: str, needs: Needs) -> str:
     gpu, region = instance_for(config).gpu_count > 0, _NAMING_REGION if region == "<region>" else region
     image = config.container
     if image is None:
@@ -136,10 +135,6 @@ def call_remotely(
     config: Config, options: Options, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """In a dry run, returns what would be submitted."""
-    require_packages("boto3", "sagemaker")
-    from launcher.backends.sm_jobs.remote import versions
-    from launcher.backends.sm_jobs.remote.needs import needs_of
-
     assert isinstance(config.cluster, SmJobs)
     inspect.signature(function).bind(*args, **kwargs)
     if not config.instance_type:
@@ -163,7 +158,12 @@ def call_remotely(
     request = training_request(name, settings, account, (instance.name, nodes), channels, root, variables)
     check_limits(settings, request)
     commands = [*versions.preparing_commands(needs, torchrun=torchrun), *options.pre_execution_commands]
-    plan = {"request": request, "requirements": requirements, "commands": commands, "code": sorted(needs.code)}
+    plan: dict[str, Any] = {
+        "request": request,
+        "requirements": requirements,
+        "commands": commands,
+        "code": sorted(needs.code),
+    }
     plan |= {"torchrun": torchrun, "processes": processes if torchrun else 1}
     if session is None:
         return plan

@@ -6,7 +6,7 @@ import io
 import sys
 import types
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -88,15 +88,14 @@ def _own_files(module: str) -> dict[str, Path]:
         spec = find_spec(module)
     except (ImportError, ValueError):
         return {}
-    places = [Path(place) for place in (spec.submodule_search_locations or [spec.origin]) if place] if spec else []
     files: dict[str, Path] = {}
-    for place in places:
-        if not any(part.endswith("-packages") for part in place.parts):
-            files |= _files(module, place, "*.py") if place.is_dir() else {place.name: place} if place.is_file() else {}
+    for place in map(Path, (spec.submodule_search_locations or [str(spec.origin)]) if spec else []):
+        if place.exists() and not any(part.endswith("-packages") for part in place.parts):
+            files |= _files(module, place, "*.py") if place.is_dir() else {place.name: place}
     return files
 
 
-def _follow(needs: Needs, modules: set[str], found: set[str], distributions: Any) -> None:
+def _follow(needs: Needs, modules: set[str], found: set[str], distributions: Mapping[str, list[str]]) -> None:
     """Add each module's distribution to `found`, or its files to the code, with what those import in turn."""
     pending, seen = list(modules), {"", "__main__", *sys.stdlib_module_names}
     while pending:
