@@ -31,6 +31,7 @@ def is_on_file_system(path: str) -> bool:
 class Layout:
     root: str  # The S3 prefix of the run, shared by all its submissions.
     live_outputs: str  # Where this submission keeps its metrics and state while it runs.
+    synced_checkpoints: str  # What SageMaker itself keeps in /opt/ml/checkpoints, for a user's script.
     channels: dict[str, str]  # S3 prefixes by channel.
     uploads: dict[str, Path]  # Local files by the URI that they go to.
     job_side: Config
@@ -81,4 +82,4 @@ def layout_of(job: Job, settings: TrainingJobSettings, output_path: str, name: s
         paths["recipes.exp_manager.tensorboard"] = board.container_logs_path
     elif isinstance(manager.tensorboard, str) and not is_on_file_system(manager.tensorboard):
         paths["recipes.exp_manager.tensorboard"] = "true"
-    return Layout(root, f"{root}/{name}/live", channels, uploads, changed(job.config, paths))
+    return Layout(root, f"{root}/{name}/live", f"{kept}/synced", channels, uploads, changed(job.config, paths))

@@ -81,4 +81,6 @@ def request_for(job: Job, settings: TrainingJobSettings, account: Account, layou
     request = training_request(name, settings, account, machines, layout.channels, layout.root, variables)
     metrics = [{"Name": metric, "Regex": regex} for metric, regex in _METRICS.items()]
     request["AlgorithmSpecification"]["MetricDefinitions"] = metrics
+    if "CheckpointConfig" in request:
+        request["CheckpointConfig"]["S3Uri"] = layout.synced_checkpoints
     return request
