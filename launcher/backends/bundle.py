@@ -1,5 +1,6 @@
 """What travels with a job: this version of the code, and the scripts that start it in any image."""
 
+import bz2
 import gzip
 import io
 import json
@@ -45,7 +46,7 @@ def _shipped_files(folder: Path) -> Iterator[Path]:
             yield from _shipped_files(path) if entry.is_dir() else [path]
 
 
-def code_archive(compression: int = 1) -> bytes:
+def _code() -> bytes:
     """The package as a wheel lays it out. The same code gives the same bytes."""
     roots = {"launcher": PACKAGE, "launcher/recipes_collection": COLLECTION, "launcher/templates": TEMPLATES}
     buffer = io.BytesIO()
@@ -56,7 +57,16 @@ def code_archive(compression: int = 1) -> bytes:
                 member = tarfile.TarInfo(prefix + str(path).removeprefix(str(root)))
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
-    return gzip.compress(buffer.getvalue(), compresslevel=compression, mtime=0)
+    return buffer.getvalue()
+
+
+def code_archive(compression: int = 1) -> bytes:
+    return gzip.compress(_code(), compresslevel=compression, mtime=0)
+
+
+def _code_file(compression: int) -> Files:
+    """At the highest level it is bzip2, which is a quarter smaller and leaves room for the user's files."""
+    return {"code.tar.bz2": bz2.compress(_code())} if compression == 9 else {CODE_ARCHIVE: code_archive(compression)}
 
 
 def job_requirements() -> list[str]:
@@ -97,7 +107,7 @@ def job_files(
         "start.json": json.dumps(start, indent=2, ensure_ascii=False) + "\n",
         "recipe.yaml": saved_text(job_side),
         ABOUT_FILE: versioned_json({"plan": job.plan.to_json(), "command": command_of(job.config)}),
-        CODE_ARCHIVE: code_archive(compression),
+        **_code_file(compression),
     }
 
 

@@ -30,7 +30,7 @@ def prepare(settings: dict[str, Any], scratch: Path) -> list[str]:
     """The entry point's command, with this process's environment made ready for it."""
     if sys.version_info < OLDEST_PYTHON:
         raise node_packages.Unfit(f"{sys.executable} is Python {sys.version.split()[0]}; the job needs 3.11 or later.")
-    with tarfile.open(HERE / "code.tar.gz") as archive:
+    with tarfile.open(next(HERE.glob("code.tar.*"))) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(scratch / "code")
     python = node_packages.provide(
