@@ -30,6 +30,7 @@ _USUAL_NAMES = {
     "max_seq_length": "max_length",
     "seq_length": "max_length",
     "nodes": "num_nodes",
+    "batch_size": "global_batch_size",
 }
 
 

@@ -120,10 +120,8 @@ def in_front(front, monkeypatch):
     # The SDK would otherwise ask the public STS, whatever AWS_ENDPOINT_URL says.
     monkeypatch.setattr("sagemaker.core.helper.session_helper.sts_regional_endpoint", lambda _: front.moto)
     # It checks our config file against its schema at every look-up, which takes most of a submission's time.
-    monkeypatch.setattr(
-        "sagemaker.core.config.config_manager.SageMakerConfig.validate_sagemaker_config", lambda *_: None
-    )
-    monkeypatch.setattr("sagemaker.core.config.config.validate_sagemaker_config", lambda *_: None)
+    for place in ("config.config_manager.SageMakerConfig", "config.config", "utils.intelligent_defaults_helper"):
+        monkeypatch.setattr(f"sagemaker.core.{place}.validate_sagemaker_config", lambda *_: None)
     monkeypatch.setattr("botocore.session.create_loader", lambda *_: _loader())  # Its sessions parse the API once.
     monkeypatch.setattr(following, "_POLL_SECONDS", 0.01)
     with serving(front.answer) as address:

@@ -129,6 +129,7 @@ def torchrun(front, tmp_path):
     front.variables = CONTAINER | {"PATH": f"{shim.parent}:{Path(sys.executable).parent}:/usr/bin:/bin"}
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("torchrun")
 def test_under_torchrun_ddp_averages_the_gradients_and_rank_0_answers(remote):
     @remote(nproc_per_node=2)

@@ -192,6 +192,7 @@ def test_rlvr_with_a_preset_reward(submit):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_rlvr_with_a_lambda_function_registers_it_and_tries_it(submit, service, monkeypatch):
     asked = []
 
