@@ -55,9 +55,33 @@ recipes:
     router_aux_loss: false
     micro_batch_tokens: auto
     activation_checkpointing: auto
+    share_prefixes: true
+    compile: false
     cpu_offload: auto
     val_steps: null
     max_skipped_steps: 3
+  evaluation:
+    at_end: auto
+    data: null
+    sample: null
+    metrics: []
+    base: auto
+    confidence: 0.95
+    max_new_tokens: null
+    temperature: 0.0
+    top_p: 1.0
+    top_k: 0
+    batch_size: auto
+    reward_pattern: null
+    timeout_seconds: 60.0
+    benchmarks: []
+    benchmark_dir: null
+    shots: null
+    benchmark_chat: false
+    judge: null
+    answers: null
+    base_answers: null
+    copy_to: null
   trainer:
     num_nodes: 1
     devices: auto
@@ -65,6 +89,11 @@ recipes:
     shard_size: auto
     timeout_minutes: 30.0
   exp_manager:
+    tensorboard: false
+    mlflow: null
+    mlflow_experiment: hyperlaunch
+    mlflow_run_name: null
+    mlflow_run_id: null
     exp_dir: null
     checkpoint_dir: null
     save_steps: 0
@@ -77,6 +106,20 @@ recipes:
     min_nodes: 1
     max_nodes: null
     max_restarts: 20
+  checkpointless:
+    enabled: false
+    hang_seconds: 60.0
+    max_recoveries: 20
+    warm_spare: true
+  diloco:
+    replicas: 2
+    inner_steps: 50
+    outer_learning_rate: 0.7
+    outer_momentum: 0.9
+    store: null
+    wait_minutes: 10.0
+    replica: null
+    run: null
 cluster:
   pip_packages: []
   nccl_socket_ifname: ^lo,docker,veth
