@@ -27,7 +27,7 @@ from tests.support.tiny import chats, save_tiny_model
 from tests.training.harness import train, write_run_folder
 
 ROOT = Path(__file__).resolve().parents[1]
-KILLS, PAIRS, STEPS = 3, 4, 25
+KILLS, PAIRS, STEPS = 3, 8, 25
 SAVE_STEPS = 20  # A kill comes halfway between two checkpoints.
 
 
@@ -112,7 +112,7 @@ def time_the_steps(prefix: Path, rank: int) -> None:
     steps, starter = Loop._steps, psutil.Process(int(os.environ["BENCHMARK_PID"]))
 
     def clocks() -> list[float]:
-        return [time.process_time(), _side_threads_seconds(), sum(starter.cpu_times()[:2])]
+        return [time.process_time(), _side_threads_seconds(), sum(starter.cpu_times()[:2]), time.perf_counter()]
 
     def timed(loop: Any) -> None:
         before = clocks()
@@ -140,17 +140,15 @@ def overhead(folder: Path, job: list[str]) -> None:
         first, second = (json.loads(path.with_suffix(f".{rank}").read_text()) for rank in (0, 1))
         cpu[kept].append((first[0] + second[0] + first[2]) / STEPS)
         wall[kept].append(statistics.median(run.column("seconds")))
-        if kept:
-            added.append((first[1] + second[1] + first[2] + second[3]) / (first[0] + second[0]))
+        if kept:  # Beats and polls go by the clock, so other load would inflate their share of the workers' time.
+            added.append((first[1] + second[1] + first[2]) / first[3] + second[4] / second[0])
     for name, times in (("CPU time", cpu), ("wall time", wall)):
         ratios = [with_it / without - 1 for with_it, without in zip(times[True], times[False], strict=True)]
         print(
             f"{name} a step: {1000 * statistics.median(times[False]):.1f} ms plain; with recovery "
             f"{statistics.median(ratios):+.1%} (pairs from {min(ratios):+.1%} to {max(ratios):+.1%})"
         )
-    print(
-        f"keeper, coordinator, beats and rows, timed directly: {statistics.fmean(added):.2%} of the workers' CPU time"
-    )
+    print(f"keeper, coordinator, beats and rows, timed directly: {statistics.fmean(added):.2%} of one core")
     print(f"load {os.getloadavg()[0]:.1f}")
 
 

@@ -41,6 +41,12 @@ def slurm_cluster():
         yield variables
 
 
+@pytest.fixture
+def volumes(claim, tiny_model):  # noqa: F811
+    """The model is too large to travel in the chart."""
+    return [*claim, f"cluster.volumes=[{{hostPath: {tiny_model}, mountPath: {tiny_model}}}]"]
+
+
 def launch(cli, tmp_path, *overrides):
     result = cli(*overrides)
     assert result.status == 0, result.err
@@ -169,11 +175,19 @@ def test_one_command_trains_all_replicas_here_and_a_second_run_may_not_use_their
 
 @pytest.mark.full
 @pytest.mark.usefixtures("kubernetes")
-def test_a_new_pod_takes_over_from_the_one_that_is_left(cli, job, undisturbed, tmp_path, claim):  # noqa: F811
+def test_a_new_pod_takes_over_from_the_one_that_is_left(cli, job, undisturbed, tmp_path, volumes):
     volume = f"recipes.exp_manager.exp_dir={tmp_path / 'volume'}"
     (tmp_path / "volume").mkdir()
     run = launch(
-        cli, tmp_path, "cluster=k8s", f"container={settings.IMAGE}", *job, *TWO_NODES, *claim, volume, NO_SPARE_PROCESS
+        cli,
+        tmp_path,
+        "cluster=k8s",
+        f"container={settings.IMAGE}",
+        *job,
+        *TWO_NODES,
+        *volumes,
+        volume,
+        NO_SPARE_PROCESS,
     )
     pods = bare_pods(get("pytorchjob", run.folder.record().id))
     place = {"PET_NNODES": "2", "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
@@ -196,8 +210,8 @@ def test_a_new_pod_takes_over_from_the_one_that_is_left(cli, job, undisturbed, t
 
 @pytest.mark.full
 @pytest.mark.usefixtures("kubernetes")
-def test_replicas_are_releases_of_their_own(cli, job, tmp_path, claim):  # noqa: F811
-    run = launch(cli, tmp_path, "cluster=k8s", f"container={settings.IMAGE}", *CPU_NODES, *job, *DILOCO, *claim)
+def test_replicas_are_releases_of_their_own(cli, job, tmp_path, volumes):
+    run = launch(cli, tmp_path, "cluster=k8s", f"container={settings.IMAGE}", *CPU_NODES, *job, *DILOCO, *volumes)
     names = run.folder.record().id.split(",")
     set_condition(get("pytorchjob", names[1]), "Running")
     assert (run.status().state, run.status().reason.startswith("replica 0 pending")) == (State.RUNNING, True)

@@ -88,7 +88,7 @@ class Exchange:
     def members(self, round_number: int) -> Members | None:
         """None while the round is open."""
         decision = _document(self._root, f"rounds/{round_number}.json")
-        return decision and {int(replica): checksums for replica, checksums in decision["members"].items()}
+        return {int(replica): files for replica, files in decision["members"].items()} if decision else None
 
     def decide(self, round_number: int, proposal: Members) -> Members:
         """Returns the decision that stands, which may be another replica's."""

@@ -59,7 +59,7 @@ def catch_up(optimizer: Optimizer, step: int, leader: Position) -> bool:
 
 def donors(holds: Sequence[bool], shard_size: int) -> dict[int, int] | None:
     """For each rank without state, a rank with the same part of the model. None if some part is lost altogether."""
-    found = {}
+    found: dict[int, int] = {}
     for part in range(shard_size):
         ranks = range(part, len(holds), shard_size)
         if not (holders := [rank for rank in ranks if holds[rank]]):
