@@ -61,10 +61,10 @@ def _trainer(config: Any, settings: dict[str, Any]) -> Any:
     groups = defaultdict(list)
     for line in Path(folder, works.COMPLETIONS_FILE).read_text().splitlines():
         prompt, ids = json.loads(line)
-        groups[json.dumps(prompt)].append(ids)
+        groups[prompt].append(ids)
     sampling = {"num_generations": works.GROUP_SIZE, "max_completion_length": works.NEW_TOKENS}
     arguments = GRPOConfig(folder, shuffle_dataset=False, **sampling, **settings)
-    prompts = Dataset.from_list([{"prompt": json.loads(prompt)} for prompt in groups])
+    prompts = Dataset.from_list([{"prompt": [{"role": "user", "content": question}]} for question in groups])
     trainer = _SameCompletions(model, variety, arguments, train_dataset=prompts, **parts)
     trainer.recorded = [ids for group in groups.values() for ids in group]
     return trainer

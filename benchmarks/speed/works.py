@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 BATCH, RANK, LEARNING_RATE = 8, 16, 2e-4
-GROUP_SIZE, PROMPTS_A_STEP, NEW_TOKENS = 8, 2, 96
+GROUP_SIZE, PROMPTS_A_STEP, NEW_TOKENS = 8, 4, 96
 COMPLETIONS_FILE = "completions.jsonl"
 
 
@@ -21,15 +21,15 @@ class Work:
 
     @property
     def first_timed_step(self) -> int:
-        """The first step warms up. In DPO it counts, since it holds all of Hyperlaunch's reference passes."""
-        return 0 if self.technique == "dpo" else 1
+        """The first step warms up. It counts in DPO, where it holds all our reference passes, and in GRPO."""
+        return 1 if self.technique == "sft" else 0
 
 
 WORKS = {
     "gsm8k": Work("sft", "messages_gsm8k_chat.jsonl", 32, 2),
     "banking77": Work("sft", "csv_banking77_train.csv", 16, 1),
     "dpo": Work("dpo", "preference_rasbt.json", 32, 2),
-    "grpo": Work("rlvr", "gsm8k_train.jsonl", 2 * PROMPTS_A_STEP, 2),
+    "grpo": Work("rlvr", "gsm8k_train.jsonl", PROMPTS_A_STEP, 4),
 }
 
 
