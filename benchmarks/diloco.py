@@ -19,7 +19,7 @@ from tests.training.harness import Trained, start, train
 SHAKESPEARE = Path(__file__).resolve().parents[2] / "shared" / "data" / "text_tinyshakespeare.txt"
 REPLICAS, STEPS, BATCH = 3, 400, 24
 TITLE = "DiLoCo, {} inner steps, outer rate {}, momentum {}"
-SETTINGS = ((10, 0.7, 0.9), (50, 0.7, 0.9), (10, 1.0, 0.5))
+SETTINGS = ((10, 0.7, 0.9), (50, 0.7, 0.9), (10, 1.0, 0.5), (10, 1.0, 0.0), (50, 1.0, 0.0))
 
 
 def count_summed_bytes(path: Path, rank: int) -> None:
