@@ -120,8 +120,10 @@ spec:
                 path: start.json
               - key: recipe.yaml
                 path: recipe.yaml
-              - key: code.tar.gz
-                path: code.tar.gz
+              - key: about.json
+                path: about.json
+              - key: code.tar.bz2
+                path: code.tar.bz2
               name: NAME
             name: job
           - emptyDir:
@@ -242,8 +244,10 @@ spec:
                 path: start.json
               - key: recipe.yaml
                 path: recipe.yaml
-              - key: code.tar.gz
-                path: code.tar.gz
+              - key: about.json
+                path: about.json
+              - key: code.tar.bz2
+                path: code.tar.bz2
               name: NAME
             name: job
           - emptyDir:

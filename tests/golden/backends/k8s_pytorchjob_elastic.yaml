@@ -130,8 +130,10 @@ spec:
                 path: start.json
               - key: recipe.yaml
                 path: recipe.yaml
-              - key: code.tar.gz
-                path: code.tar.gz
+              - key: about.json
+                path: about.json
+              - key: code.tar.bz2
+                path: code.tar.bz2
               name: NAME
             name: job
           - emptyDir:
