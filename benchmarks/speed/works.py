@@ -26,7 +26,7 @@ class Work:
 
 
 WORKS = {
-    "gsm8k": Work("sft", "messages_gsm8k_chat.jsonl", 32, 2),
+    "gsm8k": Work("sft", "messages_gsm8k_chat.jsonl", 24, 2),
     "banking77": Work("sft", "csv_banking77_train.csv", 16, 1),
     "dpo": Work("dpo", "preference_rasbt.json", 32, 2),
     "grpo": Work("rlvr", "gsm8k_train.jsonl", PROMPTS_A_STEP, 4),

@@ -45,7 +45,7 @@ def test_list_filters_by_words(cli):
 
     assert found("Llama", "3.2", "1B", "qlora") == ["fine-tuning/llama/llama3_2_1b_qlora"]
     assert found("mistral 7b lora sft") == ["fine-tuning/mistral/mistral_7b_v0_3_lora"]
-    assert len(found()) == len(FILES) + len(AWS_NAMES)
+    assert len(found()) == len(FILES) + len(AWS_NAMES) + 56  # And Nova's, which tests/nova holds to AWS's table.
     assert found("unicorn") == [] and "Nothing matches" in cli("list", "unicorn").out
     row = r"llama3_3_70b_full +meta-llama/Llama-3.3-70B-Instruct +sft +full +4 x p5.48xlarge\n"
     assert re.search(row, cli("list", "70b").out)
