@@ -79,7 +79,7 @@ def test_every_model_file_composes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cluster", DATA_ON)
-@pytest.mark.parametrize("names", [FILES, AWS_NAMES], ids=["recipes", "aws"])
+@pytest.mark.parametrize("names", [FILES, pytest.param(AWS_NAMES, marks=pytest.mark.full)], ids=["recipes", "aws"])
 def test_every_recipe_fits_and_renders(cli, tmp_path, cluster, names):
     refused = {}
     for index, name in enumerate(names):
