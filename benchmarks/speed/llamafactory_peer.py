@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset, DatasetDict
 from llamafactory.train.tuner import run_exp
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.speed import works
 from benchmarks.speed.clock import Clock
@@ -16,7 +17,10 @@ def main() -> None:
     model, dtype, micro_batch, rows = sys.argv[1:]
     folder = Path(rows).with_name("llamafactory")
     DatasetDict(train=Dataset.from_list(json.loads(Path(rows).read_text()))).save_to_disk(folder / "tokens")
-    settings = {"model_name_or_path": model, "stage": "sft", "do_train": True, "template": "empty"}
+    # Short of mixed precision, it computes in the type that the weights are stored in.
+    AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).save_pretrained(folder / "model")
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder / "model")
+    settings = {"model_name_or_path": str(folder / "model"), "stage": "sft", "do_train": True, "template": "empty"}
     settings |= {"dataset": "tokens", "tokenized_path": str(folder / "tokens"), "output_dir": str(folder / "run")}
     settings |= {"finetuning_type": "lora", "lora_rank": works.RANK, "lora_target": "all"}
     settings |= {"per_device_train_batch_size": int(micro_batch), "disable_gradient_checkpointing": True}
