@@ -19,7 +19,7 @@ from launcher.recipe.schema.base import exists
 from launcher.recipe.secrets import hub_token
 from launcher.support.errors import Refusal
 from launcher.support.files import read_json, read_text
-from launcher.support.shipped import PACKAGE
+from launcher.support.shipped import child_python_path
 
 _VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "vocab.*", "*.model"]
 _TOKENIZER_FILES = [
@@ -134,9 +134,10 @@ class TokenizerFiles:
             export_tokenizer(self.folder, destination, trust_remote_code=self.trust_remote_code)
             return
         arguments = [self.folder, destination, self.trust_remote_code]
-        search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)]))
         command = [sys.executable, "-P", "-m", export_tokenizer.__module__, *map(str, arguments)]
-        child = subprocess.run(command, env=os.environ | {"PYTHONPATH": search_path}, capture_output=True, text=True)
+        child = subprocess.run(
+            command, env=os.environ | {"PYTHONPATH": child_python_path()}, capture_output=True, text=True
+        )
         if child.returncode and self.trust_remote_code:  # Its code may need torch.
             export_tokenizer(self.folder, destination, trust_remote_code=True)
         elif child.returncode:

@@ -16,7 +16,7 @@ from typing import Any
 
 from launcher.recipe.secrets import MLFLOW_SECRETS
 from launcher.support.logs import hide, log_to
-from launcher.support.shipped import PACKAGE
+from launcher.support.shipped import child_python_path
 from launcher.training.tracking.figures import figures_of
 
 logger = logging.getLogger("launcher.training.tracking.mlflow_sender")
@@ -49,8 +49,7 @@ class Order:
 
     def start_sender(self) -> "subprocess.Popen[bytes]":
         """It ends when its standard input does, so it never outlives this process."""
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)]))
-        environment = {**_DEFAULTS, **os.environ, "PYTHONPATH": path}
+        environment = {**_DEFAULTS, **os.environ, "PYTHONPATH": child_python_path()}
         sender = subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, env=environment)
         assert sender.stdin
         sender.stdin.write(json.dumps(asdict(self)).encode() + b"\n")

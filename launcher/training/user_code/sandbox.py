@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
 
-from launcher.support.shipped import PACKAGE
+from launcher.support.shipped import PACKAGE, child_python_path
 from launcher.training.signals import on_stop_signal
 
 Value = TypeVar("Value")
@@ -39,8 +39,7 @@ class Sandbox:
 
     def _start(self) -> None:
         ours, theirs = Pipe()
-        paths = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(PACKAGE.parent))))
-        environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment = os.environ | {"PYTHONPATH": child_python_path(), "HF_HUB_DISABLE_TELEMETRY": "1"}
         with theirs:
             command = [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())]
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=environment)
