@@ -19,6 +19,9 @@ class ExecutionPlan:
     checkpointed_layers: int | None = None  # Under activation checkpointing: the first N layers, or None for all.
     share_prefixes: bool = False
     reduce_once: bool = False  # A sharded rank keeps unsharded gradients until the step's last micro-batch.
+    tiled_mlp: bool = False
+    activation_offload: bool = False  # The checkpointed layers' inputs wait in host memory.
+    context_parallel: int = 1  # Ranks that divide each micro-batch's tokens.
     vllm: Literal["none", "colocate", "server"] = "none"  # Where vLLM generates the rollouts.
     vllm_tensor_parallel: int = 1  # GPUs that share one copy of the model in vLLM.
     vllm_memory_share: float = 0.0  # Of each GPU, that a colocated vLLM holds while it is awake.

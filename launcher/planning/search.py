@@ -89,6 +89,9 @@ def _candidates(recipe: Recipe, machines: Machines, gpu_tokens: Sequence[int]) -
                 cpu_offload=cpu_offload,
                 logit_chunk_tokens=1024 if on_gpu else 256,
                 share_prefixes=training.share_prefixes,
+                tiled_mlp=training.tiled_mlp is True,
+                activation_offload=training.activation_offload is True and checkpointing,
+                context_parallel=1 if recipe.trainer.context_parallel == "auto" else recipe.trainer.context_parallel,
             )
 
 

@@ -58,6 +58,12 @@ class TrainingConfig(Section):
     activation_checkpointing: Annotated[bool | Auto, RUNTIME_ONLY] = "auto"
     """Gradient checkpointing: recompute layers in the backward pass, for less VRAM and more time. `auto` recomputes
     only as many layers as memory demands."""
+    tiled_mlp: Annotated[bool | Auto, RUNTIME_ONLY] = "auto"
+    """Compute each layer's MLP and norms a tile of tokens at a time, for less VRAM on long examples. `auto` is on only
+    where memory demands it."""
+    activation_offload: Annotated[bool | Auto, RUNTIME_ONLY] = "auto"
+    """Keep the checkpointed layers' inputs in pinned host memory until the backward pass. It needs activation
+    checkpointing. `auto` is on only where memory demands it."""
     share_prefixes: Annotated[bool, RUNTIME_ONLY] = True
     """Compute a prefix that the examples of a micro-batch share only once, wherever that is exact."""
     compile: Annotated[bool, RUNTIME_ONLY] = False
@@ -131,6 +137,8 @@ class TrainerConfig(Section):
     `hsdp` shards it within groups. `diloco` runs separate jobs; unlike the others, it changes the result."""
     shard_size: PositiveInt | Auto = "auto"
     """Ranks per `hsdp` group. `auto` is one node."""
+    context_parallel: PositiveInt | Auto = "auto"
+    """Context (sequence) parallelism: the number of GPUs that divide each micro-batch's tokens, as in Ulysses."""
     timeout_minutes: float = Field(default=30.0, gt=0)
     """The distributed (NCCL) timeout: how long a rank waits for the others before the job fails."""
 

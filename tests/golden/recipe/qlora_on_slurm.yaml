@@ -72,6 +72,8 @@ recipes:
     fp8: false
     micro_batch_tokens: auto
     activation_checkpointing: auto
+    tiled_mlp: auto
+    activation_offload: auto
     share_prefixes: true
     compile: false
     self_check: auto
@@ -111,6 +113,7 @@ recipes:
     devices: auto
     strategy: fsdp
     shard_size: auto
+    context_parallel: auto
     timeout_minutes: 30.0
   exp_manager:
     tensorboard: false
