@@ -11,6 +11,7 @@ from launcher.data.prefixes import tree_size
 
 _SAMPLED_EXAMPLES = 64
 _MICRO_BATCH_EXAMPLES = 8
+_LENGTH_QUANTILES = 16
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class DataProfile:
     longest: int  # Tokens in the longest example; from a sample, `max_length`.
     shared_within: float = 0.0  # The fraction of the tokens that an example itself repeats: the prompt of a pair.
     shared_between: float = 0.0  # The fraction that an example has in common with others in its micro-batch.
+    length_quantiles: tuple[int, ...] = ()  # Of the examples' lengths. Each stands for an equal share of the tokens.
 
     @classmethod
     def of(cls, dataset: Dataset) -> "DataProfile":
@@ -67,7 +69,14 @@ class DataProfile:
             longest=int(dataset.lengths.max()),
             shared_within=within,
             shared_between=between,
+            length_quantiles=_length_quantiles(dataset.lengths),
         )
+
+
+def _length_quantiles(lengths: NDArray[np.int64]) -> tuple[int, ...]:
+    ordered = np.sort(lengths)
+    middles = (np.arange(_LENGTH_QUANTILES) + 0.5) / _LENGTH_QUANTILES * ordered.sum()
+    return tuple(ordered[np.searchsorted(ordered.cumsum(), middles)].tolist())
 
 
 def _shared_fractions(dataset: Dataset) -> tuple[float, float]:

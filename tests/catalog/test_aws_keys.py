@@ -234,3 +234,34 @@ def test_a_cluster_file_in_its_style_loads(tmp_path, cluster, text, same_as):
     (tmp_path / "cluster").mkdir()
     (tmp_path / "cluster" / f"{cluster}.yaml").write_text(text)
     assert load([f"cluster={cluster}"], config_dir=tmp_path) == load([f"cluster={cluster}", *same_as])
+
+
+_DEGREE_4 = {"trainer.context_parallel": 4, "trainer.context_parallel_fallback": True}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (f"{ARGS}.ulysses_sequence_parallel_size=4", _DEGREE_4),
+        (f"{ARGS}.ring_attn_size=4 {ARGS}.ulysses_sequence_parallel_size=2", _DEGREE_4),
+        (f"{CONFIG}.engine.ulysses_sequence_parallel_size=4", _DEGREE_4),
+        (f"{CONFIG}.actor_rollout_ref.actor.ulysses_sequence_parallel_size=4", _DEGREE_4),
+        (f"{CONFIG}.actor_rollout_ref.actor.megatron.context_parallel_size=4", _DEGREE_4),
+        ("recipes.strategy.context_parallel_size=4", _DEGREE_4),
+        ("recipes.model.context_parallel_degree=4", _DEGREE_4),
+        (f"{ARGS}.ring_attn_size=4 recipes.trainer.context_parallel=2", {"trainer.context_parallel": 2}),
+        (f"{ARGS}.ulysses_sequence_parallel_size=1 {CONFIG}.model.enable_activation_offload=false", {}),
+        (f"{CONFIG}.model.enable_activation_offload=true", {"training.activation_offload": True}),
+        (f"{CONFIG}.model.tiled_mlp.enabled=true {CONFIG}.model.tiled_mlp.num_shards=4", {"training.tiled_mlp": True}),
+    ],
+)
+def test_long_context_keys_are_carried_over(overrides, expected):
+    assert changes(LLMFT, *overrides.split()) == expected
+
+
+@pytest.mark.parametrize(("override", "degree"), [(None, 4), (2, 2), (1, "auto")])
+def test_an_override_replaces_the_degree_of_a_file(tmp_path, override, degree):
+    file = tmp_path / "aws.yaml"
+    file.write_text(LLMFT_FILE.replace("seed: 42,", "seed: 42, ring_attn_size: 1, ulysses_sequence_parallel_size: 4,"))
+    overrides = [f"{ARGS}.ulysses_sequence_parallel_size={override}"] if override else []
+    assert load([f"recipes={file}", *overrides]).recipes.trainer.context_parallel == degree

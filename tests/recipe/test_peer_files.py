@@ -585,3 +585,13 @@ def test_a_file_trains_and_what_show_prints_is_the_same_run(cli, peer, write, ti
     write("shown.yaml", cli("show", file, ONE_GPU).out)
     assert cli("recipes=shown.yaml").status == 0
     assert list((tmp_path / "results").glob("*-sft-lora-*")) == [folder]
+
+
+def test_long_context_options_are_carried_over(translated):
+    on = translated(AXOLOTL, "context_parallel_size: 2, tiled_mlp: true, activation_offloading: legacy")
+    assert_has(on, {"trainer.context_parallel": 2, "trainer.context_parallel_fallback": True})
+    assert_has(on, {"training.tiled_mlp": True, "training.activation_offload": True})
+    off = translated(AXOLOTL, "sequence_parallel_degree: 1, tiled_mlp: false, activation_offloading: false")
+    assert off == translated(AXOLOTL)
+    factory = translated(FACTORY, "sequence_parallel_size: 2, use_unsloth_gc: true")
+    assert_has(factory, {"trainer.context_parallel": 2, "training.activation_offload": True})

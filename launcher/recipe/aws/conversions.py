@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from launcher.recipe.composition.deferred import Deferred, fraction_of_learning_rate
+from launcher.recipe.composition.deferred import Deferred, fraction_of_learning_rate, preferred_context_parallel
 from launcher.recipe.composition.interpolation import as_literal
 from launcher.recipe.composition.layers import Draft, Layer
 from launcher.recipe.key_rules import Setting, is_among
@@ -86,6 +86,24 @@ def times_world_size(given: AwsSetting) -> dict[str, Any]:
         return per_gpu * nodes * _int_setting(tree, "trainer.devices", _GPUS_PER_AWS_NODE)
 
     return {given.to: Deferred(global_batch_size)}
+
+
+def context_parallel(given: AwsSetting) -> dict[str, Any]:
+    """Carry over the largest of the degrees of Ulysses, ring attention and Megatron. 1 leaves it to the planner."""
+    parts = given.translation.parts
+    parts[f"degree of {given.key}"] = given.value
+    if int(given.value) <= 1:
+        given.translation.unused[given.key] = f"1 leaves {given.to} to the planner"
+        return {}
+    return preferred_context_parallel(lambda: max(int(parts[key]) for key in parts if key.startswith("degree of ")))
+
+
+def on_or_auto(given: AwsSetting) -> dict[str, Any]:
+    """Turn a memory option on. AWS's files spell out that it is off, which leaves it to the planner."""
+    if _boolean(given):
+        return {given.to: True}
+    given.translation.unused[given.key] = f"false leaves {given.to} to the planner"
+    return {}
 
 
 def plus_max_new_tokens(given: AwsSetting) -> dict[str, Any]:

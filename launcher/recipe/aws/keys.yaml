@@ -122,6 +122,7 @@ keys:
     optim.config.clip_grad: recipes.training.max_grad_norm
     optim.lr_scheduler.warmup_steps: recipes.training.warmup_steps
     optim.lr_scheduler.min_lr: {to: recipes.training.min_learning_rate_ratio, convert: ratio_to_learning_rate}
+    strategy.context_parallel_size: &context_parallel {to: recipes.trainer.context_parallel, convert: context_parallel}
     strategy.*_parallel_size: {unused: parallelism}
     strategy.num_distributed_optimizer_instances: {unused: the planner keeps two replicas}
     plugins.precision: {to: recipes.model.dtype, values: {bf16-mixed: auto, bf16: auto, 32: float32}}
@@ -136,6 +137,8 @@ keys:
     max_context_width: recipes.data.max_length
     train_batch_size: {to: recipes.training.global_batch_size, convert: times_world_size}
     val_batch_size|shard_degree: {unused: parallelism}
+    context_parallel_degree: *context_parallel
+    offload_activations: &activation_offload {to: recipes.training.activation_offload, convert: on_or_auto}
     seed: recipes.run.seed
     do_finetune: {only: [true], differs: "training starts from the model's weights, and not from random ones"}
     precision: {to: recipes.model.dtype, choices: {null: [bf16], float32: [32]}}
@@ -252,7 +255,8 @@ keys:
     use_wandb: {unused: tracking, see: recipes.exp_manager.wandb}
     use_tensorboard: {to: recipes.exp_manager.tensorboard, values: {logs: true}}
     micro_train_batch_size|packing_samples|uneven_batch.*|grad_accum_dtype|ref_offload: {unused: parallelism}
-    ring_attn_size|ring_head_stride|ulysses_sequence_parallel_size|*_use_reentrant: {unused: parallelism}
+    ring_attn_size|ulysses_sequence_parallel_size: *context_parallel
+    ring_head_stride|*_use_reentrant: {unused: parallelism}
     disable_fast_tokenizer: {unused: data}
     trainer_callbacks*._target_: {only: [metering_callback.MeteringCallback], instead: use recipes.training.callbacks}
     trainer_callbacks*.output_path: {unused: own_code}
@@ -357,7 +361,9 @@ keys:
     patch_full_model: {only: [false], differs: the model is used as it is}
     is_saving_checkpoint_in_lora: {unused: checkpoints}
     external_lib|patched_model_path: {unused: own_code}
-    enable_activation_offload|enable_gradient_checkpointing|fused_kernel_options.*|tiled_mlp.*: {unused: parallelism}
+    enable_activation_offload: *activation_offload
+    tiled_mlp.enabled: {to: recipes.training.tiled_mlp, convert: on_or_auto}
+    enable_gradient_checkpointing|fused_kernel_options.*|tiled_mlp.*: {unused: parallelism}
     use_fused_kernels|use_liger|use_remove_padding|use_shm: {unused: parallelism}
   recipes.training_config.optim|recipes.training_config.actor_rollout_ref.actor.optim:
     optimizer: {to: recipes.training.optimizer, choices: {adamw: [adamw, adam], adamw_8bit: [adamw8bit, _adamw8bit]}}
@@ -394,6 +400,7 @@ keys:
     override_transformer_config.*_dropout: {only: [0], differs: the model's own layers have no dropout}
     override_transformer_config.fp8: {only: [false], differs: training is in recipes.model.dtype}
     router_replay.mode: &replay {only: [disabled], differs: the experts are chosen again in the training pass}
+    ulysses_sequence_parallel_size|context_parallel_size: *context_parallel
     "*": {unused: parallelism}
   recipes.training_config.actor_rollout_ref.actor:
     clip_ratio|clip_ratio_low: recipes.technique.clip_low
@@ -419,7 +426,8 @@ keys:
     calculate_entropy: {unused: tracking}
     checkpoint.*: {unused: checkpoints}
     profiler.*|router_replay.*|rollout_n|load_weight: {unused: own_code}
-    ppo_micro_batch_size*|ppo_max_token_len_per_gpu|strategy|ulysses_sequence_parallel_size: {unused: parallelism}
+    ulysses_sequence_parallel_size: *context_parallel
+    ppo_micro_batch_size*|ppo_max_token_len_per_gpu|strategy: {unused: parallelism}
     entropy_checkpointing|entropy_from_logits_with_chunking: {unused: parallelism}
     use_dynamic_bsz|use_fused_kernels|use_remove_padding|use_torch_compile: {unused: parallelism}
   recipes.training_config.actor_rollout_ref.rollout:

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from launcher.recipe.composition.deferred import Deferred, fraction_of_learning_rate
+from launcher.recipe.composition.deferred import Deferred, fraction_of_learning_rate, preferred_context_parallel
 from launcher.recipe.key_rules import is_among
 from launcher.recipe.keys import CHOICE_KEYS, get_key
 from launcher.recipe.peers.translation import PeerSetting, Values
@@ -63,6 +63,18 @@ def batch_divisor(given: PeerSetting) -> Values:
     """Record a parallelism whose GPUs share their examples."""
     given.file.batch.gpus_per_example *= positive_integer(given)
     return {}
+
+
+def context_parallel(given: PeerSetting) -> Values:
+    """Carry over a degree of context parallelism. 1 leaves it to the planner."""
+    batch_divisor(given)
+    degree = positive_integer(given)
+    return preferred_context_parallel(lambda: degree) if degree > 1 else {}
+
+
+def on_or_auto(given: PeerSetting) -> Values:
+    """Turn a memory option on, whichever kind of it the file names. If it is off, the planner decides."""
+    return given.file.ignore(given.key) if is_among(given.value, [False]) else {given.to: True}
 
 
 def gpu_count(given: PeerSetting) -> Values:

@@ -212,8 +212,8 @@ class Recipe(Section):
         unused = {} if self.trainer.strategy == "diloco" else {"diloco": "trainer.strategy is not diloco"}
         if self.technique.job_kind != "train":
             unused["checkpointless"] = f"technique={self.technique.name} has no training state of ours to recover"
-            keys = ("exp_manager.keep_best", "training.early_stopping_patience", "training.callbacks", "run.extends")
-            unused["training.fp8"] = f"technique={self.technique.name} does not run our training loop"
+            keys = ["exp_manager.keep_best", "training.early_stopping_patience", "training.callbacks", "run.extends"]
+            keys += ["training.fp8", "training.tiled_mlp", "training.activation_offload", "trainer.context_parallel"]
             unused |= dict.fromkeys(keys, f"technique={self.technique.name} does not run our training loop")
         if not self.chooses_best_step:
             keys_of_best = ("exp_manager.best_metric", "exp_manager.greater_is_better")

@@ -122,6 +122,8 @@ class TrainingConfig(Section):
             unused["warmup_ratio"] = "warmup_steps replaces it"
         if self.schedule == "constant":
             unused["min_learning_rate_ratio"] = "the schedule is constant"
+        if self.activation_checkpointing is False and self.activation_offload is True:
+            unused["activation_offload"] = "activation_checkpointing is false"
         return unused
 
 
@@ -139,8 +141,12 @@ class TrainerConfig(Section):
     """Ranks per `hsdp` group. `auto` is one node."""
     context_parallel: PositiveInt | Auto = "auto"
     """Context (sequence) parallelism: the number of GPUs that divide each micro-batch's tokens, as in Ulysses."""
+    context_parallel_fallback: bool = False
+    """If the model or the GPUs rule out that number, warn and go on as with `auto`, instead of refusing the job. A
+    number that comes from one of AWS's keys or from another trainer's file sets this."""
     timeout_minutes: float = Field(default=30.0, gt=0)
-    """The distributed (NCCL) timeout: how long a rank waits for the others before the job fails."""
+    """The distributed (NCCL) timeout: how long a rank waits for the others before the job fails. A launch raises
+    the default if a micro-batch of long examples may take longer."""
 
     def unused_keys(self) -> dict[str, str]:
         return {} if self.strategy == "hsdp" else {"shard_size": "the strategy is not hsdp"}

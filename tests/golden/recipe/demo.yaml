@@ -114,6 +114,7 @@ recipes:
     strategy: auto
     shard_size: auto
     context_parallel: auto
+    context_parallel_fallback: false
     timeout_minutes: 30.0
   exp_manager:
     tensorboard: false

@@ -95,7 +95,8 @@ keys:
       instead: multiply the batch size per GPU, the accumulation steps and the GPUs into that key
     batch_size: {only: [], see: recipes.training.global_batch_size}
     sample_packing: {convert: packing}
-    context_parallel_size|sequence_parallel_degree|tensor_parallel_size: {convert: batch_divisor}
+    context_parallel_size|sequence_parallel_degree: {to: recipes.trainer.context_parallel, convert: context_parallel}
+    tensor_parallel_size: {convert: batch_divisor}
     ray_num_workers: {convert: gpu_count, see: recipes.trainer.devices}
     cosine_min_lr_ratio: {to: recipes.training.min_learning_rate_ratio, convert: cosine_floor}
 
@@ -124,8 +125,10 @@ keys:
     plugins: {only: ["*.LigerPlugin", "*.CutCrossEntropyPlugin", "*.KernelsPlugin"], instead: remove the other plugins}
     flash_attention|xformers_attention|sdp_attention|flex_attention|eager_attention|sage_attention: {unused: speed}
     flash_attn_*|flex_attn_compile_kwargs|flash_optimum|gemma4_hybrid_attn_impl|experts_implementation: {unused: speed}
-    lora_*_kernel|unsloth_*|use_kernels|cut_cross_entropy|chunked_cross_entropy*|tiled_mlp*|gc_steps: {unused: speed}
-    activation_offloading|layer_offloading|deepcompile|llama4_linearized_experts|batch_flattening: {unused: speed}
+    lora_*_kernel|unsloth_*|use_kernels|cut_cross_entropy|chunked_cross_entropy*|tiled_mlp_*|gc_steps: {unused: speed}
+    tiled_mlp: {to: recipes.training.tiled_mlp, convert: on_or_auto}
+    activation_offloading: {to: recipes.training.activation_offload, convert: on_or_auto}
+    layer_offloading|deepcompile|llama4_linearized_experts|batch_flattening: {unused: speed}
     precompute_ref_log_probs|dpo_use_liger_kernel|dpo_padding_free|dpo_use_logits_to_keep: {unused: speed}
     pad_to_sequence_len|pad_to_multiple_of|sample_packing_*|multipack_real_batches: {unused: parallelism}
     fsdp_version|fsdp_final_state_dict_type|dp_shard_size|dp_replicate_size|heads_k_stride: {unused: parallelism}

@@ -105,7 +105,10 @@ keys:
     disable_gradient_checkpointing:
       to: recipes.training.activation_checkpointing
       choices: {false: [true], null: [false]}
-    flash_attn|enable_liger_kernel|use_unsloth|use_unsloth_gc|use_reentrant_gc: {unused: speed}
+    use_unsloth_gc: {to: recipes.training.activation_offload, convert: on_or_auto}
+    sequence_parallel_size: {to: recipes.trainer.context_parallel, convert: context_parallel}  # Of its forks.
+    sequence_parallel_mode: {unused: parallelism}
+    flash_attn|enable_liger_kernel|use_unsloth|use_reentrant_gc: {unused: speed}
     ray_run_name|ray_storage_path|ray_init_kwargs|resources_per_worker|placement_strategy: {unused: parallelism}
 
     # Files for LLaMA-Factory's other commands.

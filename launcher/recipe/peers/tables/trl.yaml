@@ -17,6 +17,7 @@ keys:
     r: recipes.tuning.rank
     nodes|nnodes: recipes.trainer.num_nodes
     nproc_per_node|num_gpus: recipes.trainer.devices
+    cp_size|sp_size|ulysses_sequence_parallel_size: recipes.trainer.context_parallel
     loss_type: recipes.technique.loss
     reward_funcs: recipes.technique.rewards
     num_generations: recipes.technique.group_size
