@@ -24,6 +24,7 @@ from launcher.training.batching.packing import (
 from launcher.training.context import JobContext
 from launcher.training.distributed.gradient_reducer import GradientReducer
 from launcher.training.failures import DoesNotFit, Interrupted, lost_a_peer
+from launcher.training.model.activation_offload import ActivationOffload
 from launcher.training.model.build import build_model
 from launcher.training.model.compute_copies import ComputeCopies
 from launcher.training.model.lm_head import HeadOutput
@@ -95,6 +96,7 @@ class ModelRunner:
         # Offloaded gradients are still on their way to the host when their hooks run.
         self._can_overlap = self._mesh.dims.dp_replicate > 1 and not plan.cpu_offload
         self._compute_copies = ComputeCopies(self.model.network, self.model.dtype)
+        self.activation_offload = ActivationOffload(self.model.network, self._mesh.device)
         self._micro_batch_tokens = plan.micro_batch_tokens
         self._checkpoints_all_layers = plan.activation_checkpointing and plan.checkpointed_layers is None
 
@@ -266,13 +268,21 @@ class ModelRunner:
             return nullcontext()
         return self._compute_copies.applied(fast=self.model.uses(Optimization.COMPUTE_COPIES))
 
+    def _offloading(self) -> AbstractContextManager[None]:
+        return self.activation_offload.applied() if self.model.uses(Optimization.ACTIVATION_OFFLOAD) else nullcontext()
+
     def _run_micro_batch(
         self, examples: Sequence[Example], options: _RunOptions, indices: Sequence[int] = ()
     ) -> torch.Tensor:
         batch = MicroBatch(examples, self._mesh.device, share=options.share_prefixes, indices=indices)
         compiled = bool(examples) and self.model.compiles(self._mesh.device, backward=options.backward)
         self.reducer.begin_micro_batch()
-        with torch.set_grad_enabled(options.backward), compiled_only_if(compiled), self._mixed_precision():
+        with (
+            torch.set_grad_enabled(options.backward),
+            compiled_only_if(compiled),
+            self._mixed_precision(),
+            self._offloading(),
+        ):
             loss: torch.Tensor = self.model(batch, options.loss if examples else zero_loss) / options.denominator
             if options.backward:
                 loss.backward()

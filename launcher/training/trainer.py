@@ -389,4 +389,5 @@ class Trainer:
 
     def close(self) -> None:
         self.technique.close()
+        self.runner.activation_offload.release()
         release_pinned_memory()

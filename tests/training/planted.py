@@ -7,7 +7,7 @@ import numpy as np
 
 from launcher.data.prefixes import PrefixTree
 from launcher.training.batching.micro_batch import MicroBatch
-from launcher.training.model import attention, lm_head
+from launcher.training.model import activation_offload, attention, lm_head, tiling
 from launcher.training.model.fused import lora, mlp, norms, rope
 
 
@@ -102,6 +102,30 @@ def skipped_mlp(replace):
         self.output_indices = self.output_indices[::2]
 
     replace(MicroBatch, "__init__", with_fewer_tokens)
+
+
+def repeated_tile(replace):
+    """The last tile of a tiled module is computed from the tokens of the first."""
+    tiles = tiling._tiles
+
+    def repeating(tensors, size):
+        first, *others = tiles(tensors, size)
+        if others:
+            output, inputs, *rest = others[-1]
+            others[-1] = output, first[1].narrow(1, 0, inputs.shape[1]), *rest
+        return [first, *others]
+
+    replace(tiling, "_tiles", repeating)
+
+
+def lost_prefetch(replace):
+    """An offloaded input is used before its copy has arrived."""
+    start_copy = activation_offload.ActivationOffload._start_copy
+
+    def only_to_host(self, saved, *, to_host):
+        return start_copy(self, saved, to_host=True) if to_host else saved.on_device.fill_(1)
+
+    replace(activation_offload.ActivationOffload, "_start_copy", only_to_host)
 
 
 BLAMED = {

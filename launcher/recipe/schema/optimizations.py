@@ -19,6 +19,8 @@ class Optimization(StrEnum):
     SHARED_PREFIXES = "shared_prefixes"
     SCAN_KERNEL = "scan_kernel"
     LAST_MLP_AT_LABELS = "last_mlp_at_labels"
+    TILED_MLP = "tiled_mlp"
+    ACTIVATION_OFFLOAD = "activation_offload"
     COMPILE = "compile"
     # These two serve generation, which checks them itself.
     CUDA_GRAPHS = "cuda_graphs"

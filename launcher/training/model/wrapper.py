@@ -26,6 +26,7 @@ from launcher.training.model.lm_head import AdaptedHeadOutput, ChunkedHeadOutput
 from launcher.training.model.optimizations import skip_unused_mlp_tokens, usable
 from launcher.training.model.recurrent.layers import RecurrentLayers
 from launcher.training.model.structure import decoder_blocks
+from launcher.training.model.tiling import Tiling
 from launcher.training.model.token_selection import select_tokens
 from launcher.training.model.trainable_tokens import ROWS
 
@@ -76,6 +77,11 @@ class ModelWrapper(nn.Module):
         available = set(Optimization) - self._fast_forwards.without_modules
         if not needs_compute_copies(network, plan):
             available.remove(Optimization.COMPUTE_COPIES)
+        self.tiling = Tiling(network)
+        if not (plan.tiled_mlp and self.tiling.has_mlps):
+            available.remove(Optimization.TILED_MLP)
+        if not plan.activation_offload:
+            available.remove(Optimization.ACTIVATION_OFFLOAD)
         if not architecture.known:
             available.remove(Optimization.CHUNKED_LOSS)
         # The load-balancing loss counts a token as often as it occurs, and dropout is drawn for each occurrence.
@@ -105,7 +111,10 @@ class ModelWrapper(nn.Module):
         self.optimizations = usable(optimizations)
         config = self.network.config.get_text_config()
         config._attn_implementation = PACKED_ATTENTION if self.packs else self._plain_attention
+        self.tiling.remove()
         self._fast_forwards.use(self.optimizations)
+        if self.uses(Optimization.TILED_MLP):
+            self.tiling.install()
         if self.recurrent_layers:
             self.recurrent_layers.wants_kernel = self.uses(Optimization.SCAN_KERNEL)
         use_flash_attention_3(self.uses(Optimization.FLASH_ATTENTION_3))

@@ -23,7 +23,7 @@ from launcher.training.self_check.plain_experts import room_for_plain_experts
 
 _SKETCH_SIZE = 1021  # A prime, so that no column of a weight always lands in the same place.
 _ADAPTER_STRENGTH = 0.05  # What the temporary adapters add to a layer's output, for inputs of size 1.
-_MAX_CHUNK_TOKENS = 64  # So that a sample's loss takes several chunks, as a step's does.
+_MAX_CHUNK_TOKENS = 64  # So that a sample's loss takes several chunks and its MLPs several tiles, as in a step.
 _RANDOM_RATE = re.compile(r"\w*(dropout|drop_?rate|pdrop|layerdrop|jitter_noise)\w*")
 _STARTS_AT_ZERO = re.compile(r"\.lora_(B|embedding_A)\.")  # In the embeddings, A and B have swapped roles.
 NOISE_MULTIPLE = 4.0  # docs/reference/self-check.md has the margins on both sides of it.
@@ -118,9 +118,11 @@ def _deterministic_training_mode(model: ModelWrapper) -> Iterator[None]:
     """Put the model in training mode with nothing random in it. In eval mode, it would run other code than a step."""
     rates = _random_rates(model.network)
     chunk_tokens = model.chunk_tokens
+    tile_tokens = model.tiling.tile_tokens
     model.train()
     model.training = False  # For the root alone, which then leaves out the router's auxiliary loss.
     model.chunk_tokens = min(chunk_tokens, _MAX_CHUNK_TOKENS)
+    model.tiling.tile_tokens = min(tile_tokens, _MAX_CHUNK_TOKENS)
     for owner, name, _ in rates:
         setattr(owner, name, 0.0)
     try:
@@ -130,6 +132,7 @@ def _deterministic_training_mode(model: ModelWrapper) -> Iterator[None]:
         for owner, name, rate in rates:
             setattr(owner, name, rate)
         model.chunk_tokens = chunk_tokens
+        model.tiling.tile_tokens = tile_tokens
         model.train()
 
 

@@ -4,6 +4,7 @@ The router's scores weigh the activation and not the output. That is the same, b
 and so no output has to be saved for the router's gradient.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -132,7 +133,8 @@ def runs_grouped(experts: Any) -> bool:
     """Tell whether an experts module, or the one within an adapter, runs `_grouped_experts` now."""
     if hasattr(experts, "get_base_layer"):
         experts = experts.get_base_layer()
-    return getattr(experts.forward, "__func__", None) is _experts and _has_fused_weights(experts)
+    forward = inspect.unwrap(experts.forward)  # It may be tiled.
+    return getattr(forward, "__func__", None) is _experts and _has_fused_weights(experts)
 
 
 def _llama4_moe(moe: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
