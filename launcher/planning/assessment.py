@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from launcher.planning.context_parallel import context_parallel_problem
 from launcher.planning.device_split import split_devices
 from launcher.planning.estimation.estimate import Estimate, estimate
 from launcher.planning.estimation.kernels import forward_cost
@@ -102,6 +103,9 @@ class Assessment:
             yield from split.problems(self.plan.vllm_tensor_parallel)
         if machines.ranks % self.plan.shard_size:
             yield f"recipes.trainer.shard_size: {self.plan.shard_size} does not divide the {machines.ranks} processes."
+        shape = self.job.shape if self.job else None
+        if problem := context_parallel_problem(self.config, shape, machines.ranks, self.plan.context_parallel):
+            yield problem
         recipe = self.config.recipes
         uses_fp8 = recipe.training.fp8 and recipe.technique.job_kind == "train"
         if uses_fp8 and machines.on_gpu and gpu_specs(machines.node.gpu).is_older_than(MIN_FP8_CAPABILITY):

@@ -12,6 +12,7 @@ import torch
 
 from launcher.data.examples import DataProfile
 from launcher.data.prepare import PreparedData, prepare
+from launcher.planning.context_parallel import require_usable_degree
 from launcher.planning.execution_plan import ExecutionPlan
 from launcher.recipe.extension import require_more_steps
 from launcher.recipe.schema import Config
@@ -114,7 +115,7 @@ class TrainingJob:
             logger.warning("This run had vllm=%s at its last start, and has vllm=%s now.", run_state.vllm, plan.vllm)
         planned = {"dtype": plan.dtype, "vllm": plan.vllm, "predicted_peak_memory_gib": plan.predicted_peak_memory_gib}
         run_state = self._update_state(run_state, total_steps=schedule.total_steps, **planned)
-        mesh.create_groups(plan.shard_size, plan.cpu_offload)
+        mesh.create_groups(plan.shard_size, plan.cpu_offload, plan.context_parallel)
         complete = self._train(context, plan)
         peak_gib = mesh.peak_memory_gib()
         if complete and self._evaluates:
@@ -162,8 +163,11 @@ class TrainingJob:
 
     def _choose_plan(self) -> ExecutionPlan:
         plan = self._context.choose_plan(DataProfile.of(self._data.train))
+        require_usable_degree(self._config, self._mesh.world_size, plan.context_parallel)
         hardware = f"{plan.strategy} on {self._mesh.world_size} x {self._context.device_name} in {plan.dtype}"
         tokens = f"{plan.micro_batch_tokens:,} tokens per micro-batch"
+        if plan.context_parallel > 1:
+            tokens += f", context parallelism over {plan.context_parallel} ranks"
         checkpointing = "on" if plan.activation_checkpointing else "off"
         offload = ", CPU offload" if plan.cpu_offload else ""
         logger.info("%s: %s, activation checkpointing %s%s", hardware, tokens, checkpointing, offload)

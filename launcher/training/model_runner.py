@@ -5,7 +5,7 @@ import logging
 import resource
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from launcher.training.batching.packing import (
 )
 from launcher.training.context import JobContext
 from launcher.training.distributed.gradient_reducer import GradientReducer
+from launcher.training.distributed.parallel_dims import ParallelDims
 from launcher.training.failures import DoesNotFit, Interrupted, lost_a_peer
 from launcher.training.model.activation_offload import ActivationOffload
 from launcher.training.model.build import build_model
@@ -94,7 +95,8 @@ class ModelRunner:
         self.model, self.sharding = build_model(recipe, plan, self._mesh, source, token_ids, frozen=frozen)
         self.reducer = GradientReducer(in_backward_order(self.model.network, sharded=plan.sharded), self._mesh)
         # Offloaded gradients are still on their way to the host when their hooks run.
-        self._can_overlap = self._mesh.dims.dp_replicate > 1 and not plan.cpu_offload
+        # With context parallelism, a rank that ran out of memory would send buckets where its peers send all-to-alls.
+        self._can_overlap = self._mesh.dims.dp_replicate > 1 and not plan.cpu_offload and plan.context_parallel == 1
         self._compute_copies = ComputeCopies(self.model.network, self.model.dtype)
         self.activation_offload = ActivationOffload(self.model.network, self._mesh.device)
         self._micro_batch_tokens = plan.micro_batch_tokens
@@ -104,6 +106,11 @@ class ModelRunner:
     def max_tokens(self) -> int:
         """The most tokens in a micro-batch of several examples. It is 1 for a model that cannot be packed."""
         return self._micro_batch_tokens if self.model.packs else 1
+
+    @property
+    def _dims(self) -> ParallelDims:
+        """The mesh's axes. If the self-check has turned context parallelism off, each rank has its own examples."""
+        return self._mesh.dims if self.model.cp_group else replace(self._mesh.dims, cp=1)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the two settings that running out of memory changes."""
@@ -147,7 +154,7 @@ class ModelRunner:
         limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
         if self._mesh.device.type == "cpu" and all(limit == resource.RLIM_INFINITY for limit in limits):
             return  # Running out of host memory raises no error to act on: the kernel kills the process.
-        ranks = self._mesh.world_size
+        ranks = self._dims.dp_size
 
         def assign() -> Assignment:
             largest = largest_micro_batch(dataset.lengths, batch_size, ranks, self.max_tokens)
@@ -165,7 +172,9 @@ class ModelRunner:
         """
         self.sharding.prepare_backward(last=True)
         share = Optimization.SHARED_PREFIXES in usable(optimizations)
-        options = _RunOptions(loss, denominator=1.0, backward=True, share_prefixes=share, optimizations=optimizations)
+        # Every rank gets these examples. A group that divides them must give as much gradient as its ranks would alone.
+        denominator = 1 / self._mesh.dims.cp if Optimization.CONTEXT_PARALLEL in usable(optimizations) else 1.0
+        options = _RunOptions(loss, denominator, backward=True, share_prefixes=share, optimizations=optimizations)
         fitted = False
         problem = None
         try:
@@ -196,7 +205,7 @@ class ModelRunner:
         reduce_gradients: bool = False,
     ) -> float:
         share = self.model.uses(Optimization.SHARED_PREFIXES)
-        ranks = self._mesh.world_size
+        ranks = self._dims.dp_size
 
         def assign() -> Assignment:
             if share:
@@ -232,18 +241,19 @@ class ModelRunner:
 
     def _try_accumulate(self, dataset: Dataset, assignment: Assignment, options: _RunOptions) -> float | None:
         """Return the loss summed over all ranks. If any runs out of memory, lower the limits and return None."""
+        dims = self._dims
         total = torch.zeros((), device=self._mesh.device)
         for number, by_rank in enumerate(assignment, start=1):
             is_last = number == len(assignment)
             self.sharding.prepare_backward(last=is_last or not options.backward)
-            indices = by_rank[self._mesh.rank]
+            indices = by_rank[dims.dp_rank(self._mesh.rank)]
             with self.reducer.overlapping() if is_last and options.reduce_gradients else nullcontext():
                 loss = self._micro_batch_loss([dataset[index] for index in indices], options, indices)
             failed, stop = self._mesh.all_gather(loss is None, self.context.stop_requested()).bool().T
             # After the gather, because checkpointless recovery blames a stall on the rank that has not reached it.
             self.reducer.wait()
             if loss is None or failed.any():
-                too_large = [batch for batch, has_failed in zip(by_rank, failed, strict=True) if has_failed]
+                too_large = [by_rank[dims.dp_rank(rank)] for rank, has_failed in enumerate(failed) if has_failed]
                 self._reduce_memory_use(dataset, too_large, options)
                 return None
             # A long step would outlast the time between the stop signal and the kill.
@@ -252,7 +262,7 @@ class ModelRunner:
             total += loss
         if options.backward and assignment:
             self.sharding.has_unreduced_gradients = False
-        return float(self._mesh.all_gather(float(total)).sum())
+        return float(self._mesh.all_gather(float(total)).sum()) / dims.cp  # Each rank has its whole group's loss.
 
     def _drop_unreduced_gradients(self, options: _RunOptions) -> None:
         """Drop the gradients of a step that was cut short. FSDP releases them only by reducing them."""
@@ -297,7 +307,10 @@ class ModelRunner:
         self.sharding.begin_micro_batch()
         try:
             if examples or self.sharding.active:
-                with nullcontext() if options.optimizations is None else self.model.using(options.optimizations):
+                with (
+                    nullcontext() if options.optimizations is None else self.model.using(options.optimizations),
+                    self.model.cp_group.running_together() if self.model.cp_group and examples else nullcontext(),
+                ):
                     loss = self._run_micro_batch(examples, options, indices)
             else:
                 loss = torch.zeros((), device=self._mesh.device)

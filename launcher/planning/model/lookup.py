@@ -54,6 +54,12 @@ def _block(sublayers: list[Sublayer], skip_modules: Collection[str]) -> Block:
     return Block(tuple(map(marked, sublayers) if skip_modules else sublayers))
 
 
+def _has_dynamic_rope(text: HfConfig) -> bool:
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
+    return any(each.get("rope_type", each.get("type")) in ("dynamic", "longrope") for each in (rope, *by_layer_type))
+
+
 def _shape(cfg: HfConfig) -> ModelShape:
     text = cfg.get("text_config") or cfg
     model_type = text["model_type"]
@@ -88,6 +94,7 @@ def _shape(cfg: HfConfig) -> ModelShape:
         vllm=architecture.vllm,
         vllm_merges=tuple(architecture.vllm_merges),
         soft_cap=bool(text.get("final_logit_softcapping")),
+        has_dynamic_rope=_has_dynamic_rope(text),
         other_root_parameters=other_parameters + sum(root_modules.values()),
         root_modules=root_modules,
         per_layer_input_width=depth * per_layer,

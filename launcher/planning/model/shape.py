@@ -127,6 +127,7 @@ class ModelShape:
     layer_numbers: tuple[int, ...]  # Of each block, as in `layers.0`. Layers that text never runs are left out.
     packs: bool  # Several examples can share a micro-batch.
     soft_cap: bool = False
+    has_dynamic_rope: bool = False  # Its frequencies follow the largest position in the input.
     other_root_parameters: int = 0  # Besides the embeddings and the head.
     root_modules: Mapping[str, int] = field(default_factory=dict)  # Those of them that are not in the final norm.
     per_layer_input_width: int = 0  # Of the embeddings that go straight to each block, summed over the blocks.

@@ -21,6 +21,7 @@ class Optimization(StrEnum):
     LAST_MLP_AT_LABELS = "last_mlp_at_labels"
     TILED_MLP = "tiled_mlp"
     ACTIVATION_OFFLOAD = "activation_offload"
+    CONTEXT_PARALLEL = "context_parallel"
     COMPILE = "compile"
     # These two serve generation, which checks them itself.
     CUDA_GRAPHS = "cuda_graphs"

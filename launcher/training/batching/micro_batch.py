@@ -43,6 +43,7 @@ class MicroBatch:
         self.label_counts = [int(sequence.loss_mask[1:].sum()) for sequence in sequences]
         self.lengths = tree.lengths
         self.paths = tree.paths
+        self.host_logit_indices = logit_indices
         self.ids = on_device(tree.ids, device)  # (tokens,)
         self.positions = on_device(tree.positions, device)  # (tokens,)
         self.labels = on_device(np.concatenate([sequence.ids[1:] for sequence in sequences])[loss_mask], device)

@@ -36,7 +36,7 @@ def bucket_slices(tensors: Sequence[torch.Tensor]) -> Iterator[slice]:
 
 
 class Mesh:
-    """The ranks of a job, on the axes `dp_replicate` and `dp_shard`.
+    """The ranks of a job, on the axes `dp_replicate`, `dp_shard` and `cp`.
 
     All ranks call each collective together. Those on scalars and objects run on the host, so they wait for no GPU.
     """
@@ -59,6 +59,8 @@ class Mesh:
         self.fsdp_mesh: DeviceMesh | None = None  # The `dp_shard` axis, if FSDP is used.
         self.checkpoint_mesh: DeviceMesh | None = None  # The same ranks on the host, for saving in the background.
         self._replicate_group: Any = None
+        self._cp_group: Any = None
+        self._cp_host_group: Any = None
         self._world_group: Any = None  # For tensors on the device. The default group carries host tensors only.
         self._join()
 
@@ -81,13 +83,15 @@ class Mesh:
         own, _ = dist.new_subgroups_by_enumeration(groups, timeout=self._timeout, backend=backend)
         return own
 
-    def _warm_up(self, group: Any) -> None:
+    def _warm_up(self, group: Any, *, all_to_all: bool = False) -> None:
         """Send each collective that training uses once. NCCL creates a group's communicator at its first use."""
         shard = torch.zeros(1, device=self.device)
         gathered = torch.zeros(group.size(), device=self.device)
         dist.all_reduce(gathered, group=group)
         ALL_GATHER(gathered, shard, group=group)
         REDUCE_SCATTER(shard, gathered, group=group)
+        if all_to_all:  # NCCL connects each pair of ranks for it, with buffers of their own.
+            dist.all_to_all_single(torch.empty_like(gathered), gathered, group=group)
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
@@ -115,10 +119,11 @@ class Mesh:
             self._device_group([list(range(self.world_size))])
         return int(self.all_gather(torch.cuda.mem_get_info()[0] / 2**20).min())
 
-    def create_groups(self, dp_shard: int, cpu_offload: bool) -> None:
+    def create_groups(self, dp_shard: int, cpu_offload: bool, cp: int = 1) -> None:
         """Create the process groups of each axis. Call it before the model takes the GPU's memory."""
-        dims = self.dims = ParallelDims.for_world(self.world_size, dp_shard)
-        if dims.dp_shard > 1 and dims.dp_replicate > 1 and self._world_group is not None:
+        dims = self.dims = ParallelDims.for_world(self.world_size, dp_shard, cp)
+        uses_world_group = self.world_size in (dims.dp_shard, dims.dp_replicate, dims.cp)
+        if not uses_world_group and self._world_group is not None:
             self._destroy(self._world_group)
             self._world_group = None
         if dims.dp_shard > 1 or cpu_offload:
@@ -129,6 +134,14 @@ class Mesh:
             self.checkpoint_mesh = DeviceMesh.from_group(self._new_group(groups, "gloo"), "cpu", mesh_dim_names=names)
         if dims.dp_replicate > 1:
             self._replicate_group = self._device_group(dims.groups("dp_replicate"))
+        if dims.cp > 1:
+            groups = dims.groups("cp")
+            if self.fsdp_mesh and dims.cp == dims.dp_shard:
+                self._cp_group = self.fsdp_mesh.get_group()
+            else:
+                self._cp_group = self._device_group(groups)
+            self._warm_up(self._cp_group, all_to_all=True)
+            self._cp_host_group = self._new_group(groups, "gloo")
 
     def close(self) -> None:
         if dist.is_initialized():
@@ -146,7 +159,7 @@ class Mesh:
         return self.checkpoint_mesh.get_group() if self.checkpoint_mesh else None
 
     def own_indices(self, count: int) -> range:
-        """Return the indices that fall to this rank when `count` items are divided among the data-parallel ranks."""
+        """Return the indices that fall to this rank when `count` items are divided among all ranks."""
         return self.dims.indices_of(self.rank, count)
 
     def own_rows(self, count: int) -> range:
@@ -217,6 +230,12 @@ class Mesh:
     def fsdp_collective(self, collective: Callable[..., Any], *tensors: torch.Tensor, **options: Any) -> Any:
         """Send one of FSDP's collectives. `options` names the group that the model was sharded in."""
         return collective(*tensors, **options)
+
+    def cp_collective(
+        self, collective: Callable[..., Any], *tensors: torch.Tensor, on_host: bool = False, **options: Any
+    ) -> None:
+        """Send a collective on the `cp` axis. The first tensor gets its result."""
+        collective(*tensors, group=self._cp_host_group if on_host else self._cp_group, **options)
 
     def peak_memory_gib(self) -> float:
         """Return the highest peak of any rank: allocated memory on a GPU, resident memory on a CPU."""

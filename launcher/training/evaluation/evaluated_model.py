@@ -23,6 +23,7 @@ from launcher.training.context import JobContext
 from launcher.training.evaluation.context import EvaluationContext
 from launcher.training.generation.generator import Completion, GenerationRequest, SamplingParams
 from launcher.training.generation.model_generator import ModelGenerator, plan_generation
+from launcher.training.model.context_parallel import ShardedHeadOutput
 from launcher.training.model.lm_head import ChunkedHeadOutput, HeadOutput, PlainHeadOutput
 from launcher.training.model.nf4 import verify_gathered_weights
 from launcher.training.model.source import ModelSource
@@ -41,6 +42,15 @@ def delete_cached_work(store: Store) -> None:
         store.delete_files(_CACHE_FOLDER, names)
 
 
+def _greedy_tokens(output: HeadOutput) -> torch.Tensor:
+    """Return the most likely token in each label's place."""
+    if isinstance(output, ShardedHeadOutput):
+        return output.gather(_greedy_tokens(output.own))
+    if isinstance(output, ChunkedHeadOutput):
+        return torch.cat([output.logits(chunk).argmax(dim=-1) for chunk in output.hidden.split(output.chunk_tokens)])
+    return cast(PlainHeadOutput, output).logits.argmax(dim=-1)
+
+
 @dataclass(kw_only=True)
 class _LikelihoodCollector(LogProbCollector):
     """Also reports, before each micro-batch, how many examples this rank has scored."""
@@ -52,12 +62,7 @@ class _LikelihoodCollector(LogProbCollector):
     def loss(self, output: HeadOutput, batch: MicroBatch) -> torch.Tensor:
         self.on_progress(len(self.log_probs))
         if self.check_greedy:
-            if isinstance(output, ChunkedHeadOutput):
-                chunks = output.hidden.split(output.chunk_tokens)
-                greedy = torch.cat([output.logits(chunk).argmax(dim=-1) for chunk in chunks])
-            else:
-                greedy = cast(PlainHeadOutput, output).logits.argmax(dim=-1)
-            self.matches |= split_by_example(greedy == batch.labels, batch)
+            self.matches |= split_by_example(_greedy_tokens(output) == batch.labels, batch)
         return super().loss(output, batch)
 
 
@@ -135,7 +140,7 @@ class EvaluatedModel:
         self, examples: list[Example], check_greedy: bool, progress: Progress, done_before: int
     ) -> list[tuple[float, bool]]:
         def on_progress(own_count: int) -> None:  # The other ranks have about as many.
-            progress.update(done_before + min(own_count * self._context.mesh.world_size, len(examples) - 1))
+            progress.update(done_before + min(own_count * self._context.mesh.dims.dp_size, len(examples) - 1))
 
         collector = _LikelihoodCollector(on_progress=on_progress, check_greedy=check_greedy)
         self._runner.forward(ListDataset(examples), range(len(examples)), collector)

@@ -119,9 +119,9 @@ class RecoverableMesh(Mesh):
         own.set_timeout(self._timeout)
         return own
 
-    def _warm_up(self, group: Any) -> None:
+    def _warm_up(self, group: Any, *, all_to_all: bool = False) -> None:
         with self._groups.exit_if_stuck(self._setup_timeout.total_seconds()), self._groups.creating():
-            super()._warm_up(group)
+            super()._warm_up(group, all_to_all=all_to_all)
 
     def _destroy(self, group: Any) -> None:
         with self._groups.exit_if_stuck(self._setup_timeout.total_seconds()):
@@ -138,6 +138,7 @@ class RecoverableMesh(Mesh):
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.destroy_process_group()
         self.fsdp_mesh = self.checkpoint_mesh = self._replicate_group = self._world_group = self._store = None
+        self._cp_group = self._cp_host_group = None
 
     def confirm_finish(self, state: str) -> None:
         """Wait until all workers are done. Or a fault in the last collective would leave some waiting for the rest."""
@@ -186,6 +187,17 @@ class RecoverableMesh(Mesh):
             self._groups.raise_if_broken()
             send = partial(collective, *tensors, **options | {"group": self.fsdp_mesh.get_group()})
             return send() if self.device.type == "cuda" else self._groups.call_until_broken(send)
+        tensors[0].zero_()
+        return None
+
+    def cp_collective(
+        self, collective: Callable[..., Any], *tensors: torch.Tensor, on_host: bool = False, **options: Any
+    ) -> None:
+        """Send a collective, or give zeros after a fault."""
+        with self._deferring_faults():
+            self._groups.raise_if_broken()
+            send = partial(super().cp_collective, collective, *tensors, on_host=on_host, **options)
+            return send() if tensors[0].is_cuda else self._groups.call_until_broken(send)
         tensors[0].zero_()
         return None
 

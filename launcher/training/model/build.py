@@ -136,7 +136,7 @@ def build_model(
         network.requires_grad_(False)
     elif tuning.uses_adapters:
         adapters.add_adapters(network, adapters.lora_config(network, tuning))
-    model = ModelWrapper(network, plan, recipe.training)
+    model = ModelWrapper(network, plan, recipe.training, mesh)
     if recipe.training.compile and not model.packs:
         logger.warning("recipes.training.compile has no effect on a model that cannot be packed.")
     sharding = Sharding(model, mesh, plan)

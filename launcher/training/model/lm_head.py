@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from launcher.training.model.fused.cross_entropy import label_log_probs, logits_gradient
 
 # It takes the log-probabilities of some labels, and which slice of all labels they are. It returns a loss per label.
+# Each label is in one call, and the calls may come in any order.
 TokenLoss = Callable[[torch.Tensor, slice], torch.Tensor]
 
 

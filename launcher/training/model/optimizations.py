@@ -21,6 +21,7 @@ _REQUIRE_PACKING = {
     Optimization.SHARED_PREFIXES,
     Optimization.SCAN_KERNEL,
     Optimization.LAST_MLP_AT_LABELS,
+    Optimization.CONTEXT_PARALLEL,
     Optimization.CUDA_GRAPHS,
     Optimization.PREPACKED_WEIGHTS,
 }

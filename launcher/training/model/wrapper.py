@@ -16,8 +16,12 @@ from launcher.recipe.schema.optimizations import Optimization
 from launcher.recipe.schema.training import TrainingConfig
 from launcher.support.errors import Refusal
 from launcher.training.batching.micro_batch import MicroBatch, PaddedBatch
-from launcher.training.model.attention import PACKED_ATTENTION, PackedAttention, use_attention
+from launcher.training.batching.token_shard import TokenShard
+from launcher.training.distributed.context_parallel import ContextParallelGroup
+from launcher.training.distributed.mesh import Mesh
+from launcher.training.model.attention import PACKED_ATTENTION, AttentionFunction, PackedAttention, use_attention
 from launcher.training.model.compute_copies import needs_compute_copies
+from launcher.training.model.context_parallel import ShardedHeadOutput, UlyssesAttention, load_balancing_loss
 from launcher.training.model.flash_attention import use_flash_attention_3
 from launcher.training.model.fused.lora import FastLoraLinear
 from launcher.training.model.fused.registry import FastForwards
@@ -56,7 +60,7 @@ def _no_aux_loss_error(network: Any) -> Refusal:
 class ModelWrapper(nn.Module):
     """The root module. It computes the loss inside its forward pass, while FSDP has the LM head's weight gathered."""
 
-    def __init__(self, network: Any, plan: ExecutionPlan, training: TrainingConfig) -> None:
+    def __init__(self, network: Any, plan: ExecutionPlan, training: TrainingConfig, mesh: Mesh) -> None:
         super().__init__()
         router_aux_loss = training.router_aux_loss
         self.network = network
@@ -82,6 +86,9 @@ class ModelWrapper(nn.Module):
             available.remove(Optimization.TILED_MLP)
         if not plan.activation_offload:
             available.remove(Optimization.ACTIVATION_OFFLOAD)
+        self._cp_group = ContextParallelGroup(mesh)
+        if plan.context_parallel == 1:
+            available.remove(Optimization.CONTEXT_PARALLEL)
         if not architecture.known:
             available.remove(Optimization.CHUNKED_LOSS)
         # The load-balancing loss counts a token as often as it occurs, and dropout is drawn for each occurrence.
@@ -144,6 +151,11 @@ class ModelWrapper(nn.Module):
     def packs(self) -> bool:
         return self.uses(Optimization.PACKING)
 
+    @property
+    def cp_group(self) -> ContextParallelGroup | None:
+        """The ranks that divide each micro-batch's tokens, or None if this one runs all of them."""
+        return self._cp_group if self.uses(Optimization.CONTEXT_PARALLEL) else None
+
     def compiles(self, device: torch.device, *, backward: bool) -> bool:
         """Tell whether a micro-batch should run compiled: the whole blocks if the recipe asks, or else fused/."""
         if not self.uses(Optimization.COMPILE):
@@ -161,7 +173,7 @@ class ModelWrapper(nn.Module):
             for block in used[layers:]:
                 block.gradient_checkpointing = False  # type: ignore[assignment]
 
-    def _run_network(self, batch: MicroBatch | PaddedBatch) -> Any:
+    def _run_network(self, batch: MicroBatch | PaddedBatch, shard: TokenShard | None) -> Any:
         options: dict[str, Any] = {"use_cache": False}
         if self._aux_loss_weight:
             options["output_router_logits"] = True
@@ -170,47 +182,59 @@ class ModelWrapper(nn.Module):
             if self._aux_loss_weight and batch.attention_mask is not None:
                 options["attention_mask"] = batch.attention_mask
             return self.network(input_ids=batch.ids, **options)
-        attention = PackedAttention(batch.lengths, batch.paths, varlen=self.uses(Optimization.VARLEN_ATTENTION))
+        own = shard or batch
+        packed = PackedAttention(own.lengths, own.paths, varlen=self.uses(Optimization.VARLEN_ATTENTION))
+        attention: AttentionFunction = UlyssesAttention(packed, shard) if shard else packed
         if self.recurrent_layers:
             options |= self.recurrent_layers.options(batch)
-        skips_tokens = self.uses(Optimization.LAST_MLP_AT_LABELS) and len(batch.output_indices) < len(batch.ids)
-        with use_attention(attention, batch.output_indices if skips_tokens else None):
-            return self.network(input_ids=batch.ids[None], position_ids=batch.positions[None], **options)
+        skips_tokens = self.uses(Optimization.LAST_MLP_AT_LABELS) and len(own.output_indices) < len(own.ids)
+        with use_attention(attention, own.output_indices if skips_tokens else None):
+            return self.network(input_ids=own.ids[None], position_ids=own.positions[None], **options)
 
-    def _run(self, batch: MicroBatch) -> tuple[HeadOutput, Any]:
-        """Return the LM head's output at the labels, and the network's own output."""
+    def _run(self, batch: MicroBatch, shard: TokenShard | None) -> tuple[HeadOutput, Any]:
+        """Return the LM head's output at this rank's labels, and the network's own output."""
         inputs = batch if self.packs else batch.padded()
+        labels = batch.labels[shard.labels] if shard else batch.labels
         if not self.uses(Optimization.CHUNKED_LOSS):
-            output = self._run_network(inputs)
-            return PlainHeadOutput(output.logits.flatten(0, 1)[inputs.logit_indices], batch.labels), output
+            output = self._run_network(inputs, shard)
+            logits = shard.at_own_labels(output.logits) if shard else output.logits.flatten(0, 1)[inputs.logit_indices]
+            return PlainHeadOutput(logits, labels), output
         lm_head = self.network.get_output_embeddings()
         hidden = []
 
         def capture_hidden(_: nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-            hidden.append(select_tokens(arguments[0].flatten(0, 1)[None], inputs.logit_indices)[0])
+            states = arguments[0].flatten(0, 1)[None]
+            hidden.append(shard.at_own_labels(states) if shard else select_tokens(states, inputs.logit_indices)[0])
             return arguments[0].detach()[:, :0]  # So the LM head itself computes nothing.
 
         with lm_head.register_forward_pre_hook(capture_hidden):
-            output = self._run_network(inputs)
+            output = self._run_network(inputs, shard)
         fused = batch.ids.is_cuda and self.compiles(batch.ids.device, backward=torch.is_grad_enabled())
         head = ChunkedHeadOutput(
-            hidden[0], lm_head.weight, batch.labels, self._soft_cap, self.chunk_tokens, self.dtype, fused=fused
+            hidden[0], lm_head.weight, labels, self._soft_cap, self.chunk_tokens, self.dtype, fused=fused
         )
         if isinstance(lm_head, LoraLayer) or hasattr(lm_head, ROWS):
             return AdaptedHeadOutput(**vars(head), layer=lm_head), output
         return head, output
 
     def forward(self, batch: MicroBatch, loss_function: LossFunction) -> torch.Tensor:
+        # A dummy batch is not divided: ranks run it on their own, after an error for example.
+        shard = TokenShard(batch, self.cp_group) if self.cp_group and batch.examples else None
         mixed_precision = self.dtype != torch.float32
         # Autocast's cache would keep a second copy of every trainable weight until the forward pass ends.
         with torch.autocast(batch.ids.device.type, self.dtype, enabled=mixed_precision, cache_enabled=False):
-            head_output, output = self._run(batch)
+            head_output, output = self._run(batch, shard)
+        if shard:
+            head_output = ShardedHeadOutput(head_output, shard.labels, len(batch.labels), shard.group, batch.ids.device)
         loss = loss_function(head_output, batch)
         has_aux_loss = torch.is_tensor(getattr(output, "aux_loss", None))
         if self._requires_aux_loss and not has_aux_loss:
             raise _no_aux_loss_error(self.network)
         if self.training and has_aux_loss:
-            loss = loss + self._aux_loss_weight * output.aux_loss * (len(batch.labels) if batch.examples else 0)
+            aux_loss = output.aux_loss
+            if shard:
+                aux_loss = load_balancing_loss(output.router_logits, self.network.num_experts_per_tok, shard)
+            loss = loss + self._aux_loss_weight * aux_loss * (len(batch.labels) if batch.examples else 0)
         return loss
 
     def trainable_parameters(self) -> dict[str, nn.Parameter]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from launcher.data.examples import Dataset
 from launcher.training.batching.micro_batch import MicroBatch
+from launcher.training.model.context_parallel import ShardedHeadOutput
 from launcher.training.model.lm_head import ChunkedHeadOutput, HeadOutput, PlainHeadOutput
 
 PerLabel = dict[int, NDArray[np.float32]]  # By an example's index, a value for each of its labels.
@@ -18,6 +19,8 @@ def at_temperature(output: HeadOutput, temperature: float) -> HeadOutput:
     """Return the output with its logits divided by `temperature`."""
     if temperature == 1:
         return output
+    if isinstance(output, ShardedHeadOutput):
+        return replace(output, own=at_temperature(output.own, temperature))
     if isinstance(output, PlainHeadOutput):
         return replace(output, logits=output.logits.float() / temperature)
     assert isinstance(output, ChunkedHeadOutput)
@@ -34,11 +37,13 @@ def _log_probs_and_sum(output: HeadOutput) -> tuple[torch.Tensor, torch.Tensor]:
         return log_probs
 
     total = output.loss(record)
-    return torch.cat(chunks), total
+    return torch.cat(chunks) if chunks else total.new_zeros(0), total  # A rank may have none of the labels.
 
 
 def label_log_probs(output: HeadOutput) -> torch.Tensor:
     """Return the log-probabilities as (labels,), with no gradient."""
+    if isinstance(output, ShardedHeadOutput):
+        return output.gather(label_log_probs(output.own))
     with torch.no_grad():
         return _log_probs_and_sum(output)[0]
 
@@ -48,6 +53,9 @@ def _log_probs_for_weighting(output: HeadOutput) -> tuple[torch.Tensor, Callable
 
     A frozen LM head runs once, because each label's gradient can be scaled later. A trainable one runs a second time.
     """
+    if isinstance(output, ShardedHeadOutput):
+        own_log_probs, own_weighted_sum = _log_probs_for_weighting(output.own)
+        return output.gather(own_log_probs), lambda weights: own_weighted_sum(weights[output.own_labels])
     if not (isinstance(output, ChunkedHeadOutput) and torch.is_grad_enabled() and output.is_frozen):
         return label_log_probs(output), lambda weights: output.loss(lambda values, chunk: values * weights[chunk])
     detached = replace(output, hidden=output.hidden.detach().requires_grad_())

@@ -141,10 +141,11 @@ def measure(
 ) -> Measurement:
     """Run the examples as one micro-batch with just these optimizations, on all ranks. Raises OutOfMemory."""
     model = runner.model
-    chunks = []
+    mesh = runner.context.mesh
+    chunks: dict[int, torch.Tensor] = {}  # By their first label.
 
-    def token_loss(log_probs: torch.Tensor, _labels: slice) -> torch.Tensor:
-        chunks.append(log_probs.detach())
+    def token_loss(log_probs: torch.Tensor, labels: slice) -> torch.Tensor:
+        chunks[labels.start or 0] = log_probs.detach()
         return -log_probs
 
     def mean_loss(output: HeadOutput, batch: MicroBatch) -> torch.Tensor:
@@ -155,7 +156,10 @@ def measure(
         with _deterministic_training_mode(model), perturbation, room_for_plain_experts(model, optimizations):
             if not runner.try_micro_batch(examples, mean_loss, optimizations):
                 raise OutOfMemory
-        return Measurement(torch.cat(chunks).cpu().double(), sketch_gradients(model.trainable_parameters()))
+        sketches = sketch_gradients(model.trainable_parameters())
+        if mesh.dims.cp_spans_replicas:  # Each replica then has the gradient of only some of the tokens.
+            mesh.sum_over_replicas(sketches.values())
+        return Measurement(torch.cat([chunks[start] for start in sorted(chunks)]).cpu().double(), sketches)
     finally:
         model.zero_grad()
 
