@@ -13,7 +13,7 @@ from launcher.recipe.schema.optimizations import Optimization
 from launcher.training.model import activation_offload, tiling
 from launcher.training.self_check.check import SelfCheck
 from tests.support.tiny import save_tiny_model
-from tests.training import faults, planted
+from tests.training import planted
 from tests.training.architectures import NAMES, NEWER, save_architecture
 from tests.training.harness import train
 from tests.training.plain import gradients, load_plain, our_model, plain_loss, runner_as_built

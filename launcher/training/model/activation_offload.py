@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class _HostMemory:
-    """Blocks of one size that are filled end to end. torch would round each tensor's pinned memory up to a power of two."""
+    """Blocks of one size, filled end to end. torch would round each tensor's pinned memory up to a power of two."""
 
     def __init__(self, *, pin: bool) -> None:
         self._pin = pin
