@@ -60,8 +60,12 @@ def _profile(split: Split, max_length: int) -> DataProfile:
     profile = DataProfile.of(split.examples)
     if split.fraction_read == 1:
         return profile
+    if images := profile.images:
+        counts = ("count", "distinct", "tokens", "examples")
+        images = replace(images, **{name: round(getattr(images, name) / split.fraction_read) for name in counts})
     return replace(
         profile,
+        images=images,
         examples=round(profile.examples / split.fraction_read),
         tokens=round(profile.tokens / split.fraction_read),
         trained_tokens=round(profile.trained_tokens / split.fraction_read),

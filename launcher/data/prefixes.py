@@ -1,6 +1,7 @@
 """A prefix tree of token sequences, in which each shared prefix is stored, and so computed, only once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,7 +45,12 @@ class PrefixTree:
             size += length
             if length:
                 runs.append((index, start))
-        self.ids = np.concatenate([sequences[index][start:] for index, start in runs])
+        self._runs = runs
+        self.ids = self.flatten(sequences)
         self.positions = np.concatenate([np.arange(start, len(sequences[index])) for index, start in runs])
         self.lengths = [len(sequences[index]) - start for index, start in runs]
         self.paths = [self.token_indices[index] for index, _ in runs]  # Each run's ancestors' indices, then its own.
+
+    def flatten(self, values: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """Lay out one value for each token of each sequence as `ids` is. A tree of `keys` gets its token ids so."""
+        return np.concatenate([values[index][start:] for index, start in self._runs])

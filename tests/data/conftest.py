@@ -12,6 +12,7 @@ from launcher.support.errors import Refusal
 from tests.data.support import family_tokenizer
 from tests.support import tiny
 from tests.support.helpers import write_jsonl
+from tests.support.images import save_without_weights
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +35,11 @@ def byte_model(saved_tokenizer):
 @pytest.fixture(scope="session")
 def family_model(saved_tokenizer):
     return cache(lambda name: saved_tokenizer(family_tokenizer(name)))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory, saved_tokenizer):
+    return cache(lambda family: str(save_without_weights(tmp_path_factory.mktemp(family), family)))
 
 
 @pytest.fixture(scope="session")

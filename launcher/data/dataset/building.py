@@ -19,6 +19,7 @@ from launcher.data.formats.reader import DataReader
 from launcher.data.formats.settings import ReadSettings
 from launcher.data.formats.stats import Origin
 from launcher.data.tokenization.encoding import EncodedBatch, EncodedChat, EncodedText, Encoder
+from launcher.data.tokenization.images import MaskedIds
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 
 _BATCH_CHARACTERS = 2**17
@@ -96,7 +97,7 @@ class _TextPacker:
         self._origin = Origin(0, 0)  # Of the buffer's first token.
 
     def _write(self, ids: "array[int]") -> None:
-        self._writer.add(self._origin, [[(ids, b"\0" + b"\1" * (len(ids) - 1))]])
+        self._writer.add(self._origin, [[MaskedIds(ids, b"\0" + b"\1" * (len(ids) - 1))]])
         self._last_written = ids[-1:]
 
     def add(self, text: EncodedText) -> None:

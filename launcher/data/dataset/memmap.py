@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.examples import Example, TokenSequence
+from launcher.data.examples import IMAGE_TABLE, Example, ImageSpan, TokenSequence
 from launcher.data.files.listing import DataFile
 from launcher.data.formats.stats import Origin
+from launcher.data.tokenization.images import MaskedIds
 
 # The index has one row per example. The examples of one conversation share a `group`. The digests find duplicates.
 _COLUMNS = {
@@ -30,6 +32,8 @@ _ARRAYS = {
     "index": np.dtype([(name, f"<{code}") for name, code in _COLUMNS.items()]),
     "documents": np.dtype("<u8"),  # A digest of each raw text, since packing hides their duplicates.
     "extras": np.dtype(np.uint8),
+    # One row for each picture in a sequence, in the order of the examples. A pair's rejected side is sequence 1.
+    "images": np.dtype([("example", "<i8"), ("sequence", "i1"), ("digest", "S64"), ("start", "<i4"), ("stop", "<i4")]),
 }
 
 
@@ -42,24 +46,32 @@ class DatasetWriter:
 
     def __init__(self, folder: Path, open_files: ExitStack) -> None:
         self._files = {name: open_files.enter_context((folder / f"{name}.bin").open("wb")) for name in _ARRAYS}
-        self._tokens = self._groups = self._extra_bytes = 0
+        self._tokens = self._examples = self._groups = self._extra_bytes = 0
 
-    def add(self, origin: Origin, examples: Sequence[Sequence[tuple["array[int]", bytes]]], extra: bytes = b"") -> None:
-        """Add one group of examples. Each has one or two sequences, as ids and a loss mask."""
+    def add(self, origin: Origin, examples: Sequence[Sequence[MaskedIds]], extra: bytes = b"") -> None:
+        """Add one group of examples. Each has one or two sequences."""
         for sequences in examples:
-            ids = b"".join(ids.tobytes() for ids, _ in sequences)
-            loss_mask = b"".join(mask for _, mask in sequences)
-            first_ids, first_mask = sequences[0]
-            digest = _digest(ids + loss_mask)
+            ids = b"".join(each.ids.tobytes() for each in sequences)
+            loss_mask = b"".join(each.loss_mask for each in sequences)
+            first_ids, first_mask, _ = sequences[0]
+            pictures = self._add_images(sequences)
+            digest = _digest(ids + loss_mask + pictures)
             prompt_length = first_mask.rfind(0) + 1
-            prompt_digest = _digest(first_ids[:prompt_length].tobytes()) if prompt_length > 1 else digest
+            prompt_digest = _digest(first_ids[:prompt_length].tobytes() + pictures) if prompt_length > 1 else digest
             row = (self._tokens, len(loss_mask), len(first_mask), loss_mask.count(1), *origin, self._groups)
             self._files["index"].write(_ROW.pack(*row, digest, prompt_digest, self._extra_bytes, len(extra)))
             self._files["ids"].write(ids)
             self._files["loss_mask"].write(loss_mask)
             self._tokens += len(loss_mask)
+            self._examples += 1
         self._groups += bool(examples)
         self._extra_bytes += self._files["extras"].write(extra)
+
+    def _add_images(self, sequences: Sequence[MaskedIds]) -> bytes:
+        """Write an example's pictures. Returns its first sequence's digests, since ids do not tell pictures apart."""
+        if rows := [(self._examples, number, *span) for number, each in enumerate(sequences) for span in each.images]:
+            self._files["images"].write(np.array(rows, _ARRAYS["images"]).tobytes())
+        return "".join(span.digest for span in sequences[0].images).encode()
 
     def add_document(self, ids: "array[int]") -> None:
         self._files["documents"].write(_digest(ids.tobytes()).to_bytes(8, "little"))
@@ -80,6 +92,21 @@ class StoredDataset(ABC):
 
     @abstractmethod
     def _example(self, number: int) -> Example: ...
+
+    @abstractmethod
+    def _whole_image_table(self) -> NDArray[Any]: ...
+
+    @cached_property
+    def image_table(self) -> NDArray[Any]:
+        """The pictures of these examples, as an `IMAGE_TABLE`."""
+        whole = self._whole_image_table()
+        if self.rows is None or not len(whole):
+            return whole
+        starts, stops = (np.searchsorted(whole["example"], self.rows, side) for side in ("left", "right"))
+        counts = stops - starts
+        table = whole[np.repeat(stops - counts.cumsum(), counts) + np.arange(counts.sum())]
+        table["example"] = np.repeat(np.arange(len(counts)), counts)
+        return table
 
     def column(self, name: str) -> NDArray[Any]:
         whole = self._whole_column(name)
@@ -116,6 +143,7 @@ class MemmapDataset(StoredDataset):
     index: NDArray[Any]
     documents: NDArray[np.uint64]
     extras: NDArray[np.uint8]
+    images: NDArray[Any]
 
     @classmethod
     def open(cls, folder: Path, files: Sequence[DataFile]) -> "MemmapDataset":
@@ -124,13 +152,35 @@ class MemmapDataset(StoredDataset):
     def _whole_column(self, name: str) -> NDArray[Any]:
         return self.index[name]
 
+    def _whole_image_table(self) -> NDArray[Any]:
+        columns = [self.images[name] for name in ("example", "start", "stop", "digest")]
+        rows = np.unique(
+            np.rec.fromarrays(columns, names="example,start,stop,digest")
+        )  # Once for both sides of a pair.
+        return np.asarray(
+            np.rec.fromarrays([rows["example"], rows["digest"], rows["stop"] - rows["start"]], IMAGE_TABLE)
+        )
+
+    @cached_property
+    def _example_of_image(self) -> NDArray[np.int64]:
+        return np.ascontiguousarray(self.images["example"])
+
+    def _image_spans(self, number: int, sequence: int) -> tuple[ImageSpan, ...]:
+        if not len(self.images):
+            return ()
+        first, after = np.searchsorted(self._example_of_image, [number, number + 1])
+        rows = self.images[first:after].tolist()
+        return tuple(ImageSpan(digest.decode(), *span) for _, side, digest, *span in rows if side == sequence)
+
     def _example(self, number: int) -> Example:
         row = dict(zip(_COLUMNS, self.index[number].item(), strict=True))
         middle = row["start"] + row["first_length"]
         sequences = tuple(
             # These are copies, since torch warns of arrays that cannot be written to.
-            TokenSequence(np.array(self.ids[start:end]), np.array(self.loss_mask[start:end]))
-            for start, end in ((row["start"], middle), (middle, row["start"] + row["length"]))
+            TokenSequence(
+                np.array(self.ids[start:end]), np.array(self.loss_mask[start:end]), self._image_spans(number, side)
+            )
+            for side, (start, end) in enumerate(((row["start"], middle), (middle, row["start"] + row["length"])))
             if start < end
         )
         extra = self.extras[row["extra_start"] : row["extra_start"] + row["extra_length"]].tobytes()
@@ -159,6 +209,12 @@ class ConcatDataset(StoredDataset):
             elif name == "group":
                 offset = int(columns[-1][-1]) + 1
         return np.concatenate(columns)
+
+    def _whole_image_table(self) -> NDArray[Any]:
+        tables = [source.image_table.copy() for source in self.sources]
+        for table, offset in zip(tables, accumulate(map(len, self.sources), initial=0), strict=False):
+            table["example"] += offset
+        return np.concatenate(tables)
 
     def _example(self, number: int) -> Example:
         for source in self.sources:

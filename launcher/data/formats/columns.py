@@ -70,7 +70,12 @@ def is_metadata(name: str) -> bool:
 
 
 def mapped_columns(mapping: Columns) -> dict[str, str]:
-    return {part: normalize_name(column) for part, column in mapping if column}
+    """Return the columns that the user has named for the text."""
+    return {part: normalize_name(column) for part, column in mapping if column and part != "images"}
+
+
+def mapped_image_column(mapping: Columns) -> str | None:
+    return normalize_name(mapping.images) if mapping.images else None
 
 
 def _first(names: Sequence[str], columns: Collection[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""Convert a message's content, which is text or a list of parts: text, reasoning, tool calls and tool results.
+"""Convert a message's content, which is text or a list of parts: text, pictures, reasoning, tool calls and results.
 
 A part's kind is its `type`, as OpenAI, Anthropic and LLaMA-Factory write it, or its one key, as Bedrock and Gemini do.
 To read another kind, add a line to `_READERS`.
@@ -11,13 +11,14 @@ from typing import Any
 
 from launcher.data.files.csv_reader import normalize_name
 from launcher.data.files.limits import BadRecord
+from launcher.data.formats.image_parts import IMAGE_KINDS, pending_marker
 from launcher.data.formats.messages import ToolCall, Turn
 from launcher.data.formats.tools import parse_calls
 from launcher.data.formats.values import Fields, first_key, normalize_keys, parse_flag, parse_object, parse_scalar
 
 # The keys that say whether a turn or a part is trained: OpenAI's, ms-swift's, axolotl's and LLaMA-Factory's.
 LOSS_KEYS = ("weight", "loss", "loss_scale", "train", "training", "trainable", "loss_weight", "step_loss_mask")
-NOT_TEXT = "images, audio and video are not supported"
+NOT_TEXT = "audio, video and documents are not supported"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,10 @@ def _call(part: Fields, field: str) -> Part:
     return Calls(calls, is_trained(part, field))
 
 
+def _image(part: Fields, field: str) -> Part:
+    return Text(pending_marker(part, field))
+
+
 def _json(part: Fields, _: str) -> Part:
     return Text(json.dumps(part.get("json"), ensure_ascii=False, default=str))
 
@@ -103,6 +108,7 @@ _READERS: dict[str, Callable[[Fields, str], Part]] = {
     **dict.fromkeys(["thinking", "reasoning"], _reasoning),
     **dict.fromkeys(["tool_use", "tool_call", "tooluse", "functioncall", "function_call"], _call),
     **dict.fromkeys(["tool_result", "toolresult", "functionresponse", "function_response"], _result),
+    **dict.fromkeys(IMAGE_KINDS, _image),
     "reasoningcontent": _bedrock_reasoning,
     "json": _json,
 }
@@ -150,7 +156,7 @@ def parse_parts(content: Any, field: str) -> list[Part]:
             continue
         for kind in _kinds(given) or ["not text"]:
             if kind not in _READERS:
-                problem = f"only text can be trained on, and this part is {kind[:40]}"
+                problem = f"only text and pictures can be trained on, and this part is {kind[:40]}"
                 raise BadRecord.in_field(f"{field}[{index}]", f"{problem}: {NOT_TEXT}" if _is_media(kind) else problem)
             parts.append(_READERS[kind](given, f"{field}[{index}]"))
     return parts

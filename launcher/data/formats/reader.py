@@ -1,6 +1,6 @@
 """Read a split's files as conversations, prompts and raw text. It needs no tokenizer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from math import inf
 
@@ -12,6 +12,7 @@ from launcher.data.formats.items import Item, text_chunks
 from launcher.data.formats.record_parser import RecordParser
 from launcher.data.formats.settings import ReadSettings
 from launcher.data.formats.stats import DataStats, Origin
+from launcher.data.images.sources import ImageReader, ImageSource
 from launcher.support.errors import Refusal
 
 _MIN_RECORD_BYTES = 64  # A record counts as at least this much of a sample, however short it is.
@@ -21,8 +22,15 @@ class DataReader:
     """An iterable of the files' items, in order, which counts in `stats`. A sample's limits are uncompressed sizes."""
 
     def __init__(
-        self, files: Sequence[DataFile], settings: ReadSettings, *, bytes_per_file: float = inf, max_bytes: float = inf
+        self,
+        files: Sequence[DataFile],
+        settings: ReadSettings,
+        *,
+        bytes_per_file: float = inf,
+        max_bytes: float = inf,
+        add_image: Callable[[ImageSource, Origin], str] | None = None,
     ) -> None:
+        """`add_image` returns a picture's digest. By default, it reads the picture into the cache."""
         self.files = files
         self.settings = settings
         self.stats = DataStats()
@@ -30,6 +38,8 @@ class DataReader:
         self._bytes_per_file = bytes_per_file
         self._bytes_left = max_bytes
         self._mapped = mapped_columns(settings.columns)
+        images = ImageReader(settings.images)
+        self._add_image = add_image or (lambda source, origin: images.add(source, files[origin.file].name))
 
     def __iter__(self) -> Iterator[Item]:
         for index in range(len(self.files)):
@@ -75,7 +85,7 @@ class DataReader:
     def _read_file(self, index: int) -> Iterator[Item]:
         source = RecordFile(self.files[index], KNOWN_COLUMNS | set(self._mapped.values()), self.settings.encoding)
         whole_file = Origin(index, 0)
-        parser = RecordParser(self.files, self.settings, self.stats)
+        parser = RecordParser(self.files, self.settings, self.stats, self._add_image)
         records = self._read_records(source, whole_file)
         for record in records:
             if source.is_plain_text:

@@ -1,7 +1,7 @@
 """Turn one file's records into what the technique reads, and refuse or report whatever would be lost on the way."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import lru_cache, partial
@@ -16,6 +16,7 @@ from launcher.data.formats.columns import (
     detect_prompt_format,
     is_metadata,
     mapped_columns,
+    mapped_image_column,
 )
 from launcher.data.formats.conversations import Conversation, parse_conversation, parse_system
 from launcher.data.formats.converters import convert
@@ -24,17 +25,19 @@ from launcher.data.formats.left_out import side_column_notes, turn_notes
 from launcher.data.formats.messages import Turn
 from launcher.data.formats.parts import NOT_TEXT, parse_text
 from launcher.data.formats.prompts import Prompt, comparable_answer, parse_evaluation_prompt, parse_prompt
+from launcher.data.formats.record_images import RecordImages
 from launcher.data.formats.settings import ReadSettings
 from launcher.data.formats.stats import DataStats, Note, NoteKind, Origin
 from launcher.data.formats.suggestions import explain_unknown_format
 from launcher.data.formats.token_ids import TOKEN_COLUMNS, TokenizedRecord, has_token_ids, parse_token_ids
 from launcher.data.formats.turns import holds_turns
 from launcher.data.formats.values import Fields, normalize_keys, parse_flag
+from launcher.data.images.sources import ImageSource
 from launcher.support.errors import Refusal
 
 _MAX_COLUMN_SETS_CACHED = 1024
 _MAX_LABELS = 1000  # A column with more values than this is no classification.
-_MEDIA_COLUMN = re.compile(r"(decoded_)?(image|img|video|audio)s?(_(url|path|file|bytes|\d+)s?)?")
+_MEDIA_COLUMN = re.compile(r"(decoded_)?(video|audio)s?(_(url|path|file|bytes|\d+)s?)?")
 _MEDIA_TAG = re.compile(r"<(image|video|audio)>")
 _ROW_WEIGHTS = ("kto_tag", "loss_weight", "sample_weight", "loss_scale")
 _USE_PERPLEXITY = "For raw text, set recipes.evaluation.metrics=[perplexity]"
@@ -111,7 +114,15 @@ class _FormatDetector:
 class RecordParser:
     """Parses the records of one file, and counts in `stats`."""
 
-    def __init__(self, files: Sequence[DataFile], settings: ReadSettings, stats: DataStats) -> None:
+    def __init__(
+        self,
+        files: Sequence[DataFile],
+        settings: ReadSettings,
+        stats: DataStats,
+        add_image: Callable[[ImageSource, Origin], str],
+    ) -> None:
+        self._add_image = add_image
+        self._image_column = mapped_image_column(settings.columns)
         self._files = files
         self._settings = settings
         self._stats = stats
@@ -128,8 +139,9 @@ class RecordParser:
             raise BadRecord("two fields have the same name but for letter case or spaces. Rename one")
         for ignored in self._settings.ignore_columns:
             fields.pop(ignored, None)
-        self._require_text_only(fields)
-        name, converted = convert(fields, self._settings.kind, self._mapped)
+        self._refuse_audio_and_video(fields)
+        images = self._images_of(fields, origin)
+        name, converted = convert(images.without_columns(fields), self._settings.kind, self._mapped)
         if not converted:
             self._stats.leave_out("the tree's prompt is deleted, or no two answers to it are ranked", origin)
         items: list[Item] = []
@@ -137,10 +149,19 @@ class RecordParser:
             if self._has_no_weight(each) or self._is_bad_answer(each, origin):
                 self._stats.leave_out("the record is labelled false, or has a weight of 0", origin)
             elif self._settings.kind == "prompts":
-                items.append((origin, self._parse_prompt(record, each, origin)))
+                items.append((origin, self._parse_prompt(record, each, images, origin)))
             else:
-                items += self._parse_example(record, each, name, origin)
+                items += self._parse_example(record, each, images, name, origin)
+        for note in dict.fromkeys(images.notes):
+            self._stats.note(note, origin)
         return items
+
+    def _images_of(self, fields: Fields, origin: Origin) -> RecordImages:
+        images = RecordImages(fields, self._image_column, self._mapped, lambda source: self._add_image(source, origin))
+        images.is_optional |= self._settings.kind == "text"  # Pretraining reads only the text of a record.
+        if self._image_column and self._image_column not in fields:
+            self._stats.note(f"The record has no column {self._image_column}, which data.columns.images names", origin)
+        return images
 
     def _refusal(self, origin: Origin, problem: str) -> Refusal:
         return Refusal(*self._stats.problems, f"{origin.describe(self._files)}: {problem}")
@@ -151,8 +172,8 @@ class RecordParser:
             origin, explain_unknown_format(record, settings.columns, settings.kind, settings.technique)
         )
 
-    def _require_text_only(self, fields: Fields) -> None:
-        """Refuse a record with an image, unless the user has named the columns and their text does not refer to it."""
+    def _refuse_audio_and_video(self, fields: Fields) -> None:
+        """Refuse a record with either, unless the user has named the columns and their text does not refer to it."""
         for name in filter(_MEDIA_COLUMN.fullmatch, fields):
             if fields[name] in (None, "", [], {}, "[]") or name in self._mapped.values():
                 continue
@@ -214,10 +235,11 @@ class RecordParser:
             self._stats.note(_CHOSEN_ONLY, origin)
 
     def _parse_example(
-        self, record: dict[str, Any], fields: Fields, name: str | None, origin: Origin
+        self, record: dict[str, Any], fields: Fields, images: RecordImages, name: str | None, origin: Origin
     ) -> Iterable[Item]:
         settings = self._settings
         if not self._mapped and (tokens := self._parse_token_ids(fields, origin)):
+            images.require_none("", "token ids")
             return [(origin, tokens)]
         found, notes = self._detector.detect(fields)
         if found is None:
@@ -228,15 +250,17 @@ class RecordParser:
             self._stats.note(note, origin)
         if found.text:
             self.check_raw_text(origin)
-            return text_chunks([(origin, parse_text(fields[found.text], found.text))])
+            text = parse_text(fields[found.text], found.text)
+            images.require_none(text, "raw text")
+            return text_chunks([(origin, text)])
         chat = parse_conversation(fields, found, settings.system_prompt)
         self._require_pair_if_needed(fields, origin, is_pair=chat.rejected is not None)
         self._note_left_out(fields, found, chat.turns, origin)
         if found.completion in LABELS:
             self._count_label(chat.turns[-1]["content"])
-        rejected = chat.rejected if settings.kind == "pairs" else None
+        rejected = images.place(chat.rejected, is_rejected=True) if chat.rejected and settings.kind == "pairs" else None
         kwargs = dict(settings.template_kwargs) | chat.template_kwargs
-        return [(origin, Conversation(chat.turns, chat.tools, rejected, kwargs))]
+        return [(origin, Conversation(images.place(chat.turns), chat.tools, rejected, kwargs))]
 
     def _note_left_out(self, fields: Fields, found: RecordFormat, turns: list[Turn], origin: Origin) -> None:
         notes = list(side_column_notes(fields, found, turns))
@@ -278,7 +302,7 @@ class RecordParser:
         if settings.system_prompt:
             self._stats.note("recipes.data.system_prompt has no effect on raw text", origin)
 
-    def _parse_prompt(self, record: dict[str, Any], fields: Fields, origin: Origin) -> Prompt:
+    def _parse_prompt(self, record: dict[str, Any], fields: Fields, images: RecordImages, origin: Origin) -> Prompt:
         settings = self._settings
         parse = parse_evaluation_prompt if settings.for_metrics else parse_prompt
         prompt = parse(record, fields, self._mapped, settings.system_prompt)
@@ -309,4 +333,4 @@ class RecordParser:
         self._stats.formats["prompts"] += 1
         self._record_prompt_columns(self._detect_prompt_format(tuple(fields)))
         kwargs = dict(settings.template_kwargs) | prompt.template_kwargs
-        return replace(prompt, ground_truth=truth, template_kwargs=kwargs)
+        return images.place_in_prompt(replace(prompt, ground_truth=truth, template_kwargs=kwargs))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.data.files.csv_reader import normalize_name
+from launcher.data.images.sources import ImageSettings
 from launcher.data.model.adapter import system_prompt_of, template_kwargs_of
 from launcher.recipe.schema.config import Config
 from launcher.recipe.schema.data import Columns
@@ -26,6 +27,7 @@ class ReadSettings:
     max_length: int
     overlong: str
     must_use_columns: bool  # With several files, `columns` may be meant for only some.
+    images: ImageSettings = field(default_factory=ImageSettings)
     # The rest concerns only prompts.
     max_new_tokens: int = 0
     multi_turn: bool = False
@@ -49,6 +51,7 @@ class ReadSettings:
             max_length=data.max_length,
             overlong=data.overlong,
             must_use_columns=split == "train" and file_count == 1,
+            images=ImageSettings.of(config),
             max_new_tokens=rollouts.max_new_tokens if rollouts else 0,
             multi_turn=bool(rollouts and rollouts.multi_turn),
             rewards_needing_an_answer=tuple(technique.rewards_needing_an_answer),

@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.data.files.csv_reader import normalize_name
 from launcher.data.files.limits import MAX_TURNS, BadRecord
+from launcher.data.formats.image_parts import has_pending
 from launcher.data.formats.messages import ChatRole, Turn
 from launcher.data.formats.parts import (
     LOSS_KEYS,
@@ -47,7 +48,8 @@ _USE_PARTS = "Split the content into text parts, and give those that are not to 
 # Keys that would change what is trained, and that we do not read, each with the fix.
 _REFUSED_KEYS = {
     **dict.fromkeys(["train_detail", "training_detail", "train_details", "training_details"], _USE_PARTS),
-    **dict.fromkeys(["image", "images", "audio", "audios", "video", "videos"], f"Remove it: {NOT_TEXT}"),
+    **dict.fromkeys(["image", "images"], "Give a picture as a part of the content, or in the record's own `images`"),
+    **dict.fromkeys(["audio", "audios", "video", "videos"], f"Remove it: {NOT_TEXT}"),
     **dict.fromkeys(["tools", "functions"], "Move it to the record's own `tools`"),
     **dict.fromkeys(["function_calls", "invalid_tool_calls"], "Write the calls as `tool_calls`"),
     "tool_responses": "Give each result a turn of its own, with the role tool",
@@ -102,6 +104,8 @@ def _call_parts(value: Any, field: str) -> list[Part]:
 def _assistant_turn(parts: list[Part], field: str, *, trained: bool) -> Turn:
     if any(isinstance(part, Result) for part in parts):
         raise BadRecord.in_field(field, "an assistant turn holds a tool's result. Move that to the next turn")
+    if any(isinstance(part, Text) and has_pending(part.text) for part in parts):
+        raise BadRecord.in_field(field, "an assistant turn holds a picture, and a model writes only text. Move it")
     reasoning = [part for part in parts if isinstance(part, Text) and part.is_reasoning and part.text]
     texts = [part for part in parts if isinstance(part, Text) and not part.is_reasoning]
     calling = [part for part in parts if isinstance(part, Calls) and part.calls]

@@ -6,12 +6,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from launcher.data.formats.messages import FunctionCall, Tool, Turn
 from launcher.data.formats.values import parse_scalar
+from launcher.data.tokenization.images import ImageTokens, has_images
 from launcher.data.tokenization.reshaping import THOUGHT_CLOSE
 from launcher.data.tokenization.tokenizer import Tokenizer, TokenizerFiles
 from launcher.support.errors import Refusal
@@ -81,8 +82,9 @@ class ChatTemplate:
     `extended` renders as `source` does, and also the tools and system turns that `source` has no place for.
     """
 
-    def __init__(self, tokenizer: Tokenizer, custom_template: str | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, custom_template: str | None, images: ImageTokens) -> None:
         self.tokenizer = tokenizer
+        self.images = images
         given = custom_template or tokenizer.chat_template
         self.is_default = not given
         bos = "{{- bos_token }}\n" if tokenizer.adds_bos else ""
@@ -93,6 +95,8 @@ class ChatTemplate:
         by_length = sorted(tokenizer.added_tokens, key=len, reverse=True)
         self._added_token = re.compile("|".join(map(re.escape, by_length)) or "(?!)")
         self._takes_arguments_as_text = False
+        if images.token and MARKER not in self._try_render([_USER, _ANSWER]):  # As the templates of Idefics3 are.
+            self.given = self.source = (_JINJA / "text_as_parts.jinja").read_text() + self.source
 
         self.ending = self._answer_ending()
         self.has_system = MARKER in self._try_render([{"role": "system", "content": MARKER}, _USER], prompt=True)
@@ -124,6 +128,37 @@ class ChatTemplate:
         kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         """Render a conversation. `prompt` is transformers' `add_generation_prompt`, and `kwargs` sets variables."""
+        render = partial(self._render, prompt=prompt, extended=extended, kwargs=kwargs)
+        if not has_images(turns):
+            return render(turns, tools)
+        # The extensions join the texts of turns, and so cannot take parts.
+        has_tools = bool(tools) or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
+        has_system = any(turn["role"] == "system" for turn in turns[:1])
+        is_extended = extended and ((has_tools and not self.has_tools) or (has_system and not self.has_system))
+        text = self.images.render(render, turns, tools, as_parts=self.has_images and not is_extended)
+        if text is None:
+            raise TemplateError("it leaves out a picture")
+        return text
+
+    @cached_property
+    def has_images(self) -> bool:
+        """Whether the template writes the model's image token for an image part."""
+        parts = [{"type": "image"}, {"type": "text", "text": MARKER}]
+        try:
+            text = self._render([{"role": "user", "content": parts}], None, prompt=True)
+        except TemplateError:
+            return False
+        return self.images.token is not None and self.images.token in text
+
+    def _render(
+        self,
+        turns: list[Any],
+        tools: list[Tool] | None,
+        *,
+        prompt: bool,
+        extended: bool = False,
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
         if self._takes_arguments_as_text:
             turns = list(map(_with_arguments_as_text, turns))
         source = self.extended if extended else self.source
@@ -204,4 +239,4 @@ class ChatTemplate:
 
 @lru_cache(maxsize=4)
 def load_template(files: TokenizerFiles) -> ChatTemplate:
-    return ChatTemplate(files.load(), files.custom_template)
+    return ChatTemplate(files.load(), files.custom_template, ImageTokens(files))

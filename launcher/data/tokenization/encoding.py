@@ -16,27 +16,16 @@ from launcher.data.formats.settings import ReadSettings
 from launcher.data.formats.stats import DataStats, Note, NoteKind, Origin
 from launcher.data.formats.token_ids import TokenizedRecord
 from launcher.data.tokenization.chat_template import load_template
+from launcher.data.tokenization.images import ImageTokens, MaskedIds
 from launcher.data.tokenization.partial_masks import subtract
 from launcher.data.tokenization.python_tokenizer import PythonTokenizer
-from launcher.data.tokenization.rendering import MarkedText, Renderer, render_prompt
+from launcher.data.tokenization.rendering import MarkedText, Renderer, render_prompt_with_images
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 
 _PROMPT_TAIL_CHARACTERS = 12
 # Text past this many characters for each token of `max_length` is sure to be truncated, and is not tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 64
 _MIN_CHARACTERS_TOKENIZED = 2**17
-
-
-class MaskedIds(NamedTuple):
-    """One sequence, in types that pass cheaply between processes."""
-
-    ids: "array[int]"
-    loss_mask: bytes
-
-    def truncate(self, length: int) -> "MaskedIds":
-        """Keep at most `length` tokens, and end at a label."""
-        end = self.loss_mask.rfind(1, 0, length) + 1
-        return MaskedIds(self.ids[:end], self.loss_mask[:end])
 
 
 EncodedExample = tuple[MaskedIds, ...]  # One sequence, or the chosen and the rejected one.
@@ -85,6 +74,7 @@ class Encoder:
         self._max_characters = max(_MIN_CHARACTERS_TOKENIZED, settings.max_length * _MAX_CHARACTERS_PER_TOKEN)
         embeddings = files.embedding_size()
         self._id_limit = embeddings if embeddings and embeddings < self._tokenizer.backend.get_vocab_size() else None
+        self._images = ImageTokens(files)
         self._last_id = lru_cache(maxsize=256)(lambda text: self._tokenizer.ids(text)[-1:])
 
     @cached_property
@@ -108,7 +98,9 @@ class Encoder:
                 batch.problems.append((origin, str(problem)))
         return batch
 
-    def _require_embeddings(self, ids: "array[int]") -> None:
+    def _require_embeddings(self, ids: "array[int]", *, has_images: bool = False) -> None:
+        if has_images and self._id_limit:  # Llama 3.2 Vision has embeddings past its `vocab_size`, for this token.
+            ids = array("i", set(ids) - {self._images.processor.image_token_id})
         if self._id_limit and (largest := max(ids, default=0)) >= self._id_limit:
             raise BadRecord(
                 f"the token {self._tokenizer.decode([largest])!r} has id {largest}, and the model has embeddings for "
@@ -137,7 +129,8 @@ class Encoder:
         max_length = self._settings.max_length
         template = load_template(self._files)
         is_huge = sum(len(turn["content"]) for turn in prompt.turns) > self._max_characters
-        ids = array("i", () if is_huge else render_prompt(prompt, template))
+        rendered, images = ([], ()) if is_huge else render_prompt_with_images(prompt, template)
+        ids = array("i", rendered)
         batch.stats.items += 1
         batch.stats.longest = max(batch.stats.longest, len(ids))
         if is_huge or len(ids) >= max_length:
@@ -148,8 +141,8 @@ class Encoder:
         has_tools = self._settings.multi_turn or bool(prompt.tools)
         for note in self._renderer.prompt_notes(prompt, has_tools=has_tools):
             batch.stats.note(note, origin)
-        self._require_embeddings(ids)
-        batch.items.append(EncodedChat(origin, [(MaskedIds(ids, bytes(len(ids))),)], prompt.to_bytes()))
+        self._require_embeddings(ids, has_images=bool(images))
+        batch.items.append(EncodedChat(origin, [(MaskedIds(ids, bytes(len(ids)), images),)], prompt.to_bytes()))
 
     def _encode_conversation(self, chat: Conversation, origin: Origin, batch: EncodedBatch) -> None:
         stats = batch.stats
@@ -202,7 +195,7 @@ class Encoder:
             examples = []
         for example in examples:
             for sequence in example:
-                self._require_embeddings(sequence.ids)
+                self._require_embeddings(sequence.ids, has_images=bool(sequence.images))
         batch.items.append(EncodedChat(origin, examples))
 
     def _truncate_or_drop(
@@ -229,6 +222,14 @@ class Encoder:
         return []
 
     def _tokenize(self, marked: MarkedText) -> MaskedIds:
+        """Tokenize a text, and put in its pictures' placeholders."""
+        if not self._images.concern(marked.text):
+            return self._tokenize_text(marked)
+        spans, holes = (self._images.moved(marked.text, each) for each in (marked.spans, marked.holes))
+        sequence = self._tokenize_text(MarkedText(self._images.with_tokens(marked.text), spans, holes))
+        return self._images.expand(marked.text, sequence)
+
+    def _tokenize_text(self, marked: MarkedText) -> MaskedIds:
         """Tokenize a text in one piece, and mask its spans by the tokens' offsets."""
         text = marked.text[: self._max_characters]
         spans = subtract(marked.spans, marked.holes)

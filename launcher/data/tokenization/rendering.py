@@ -6,11 +6,13 @@ prompt continues the text so far. Where the template rewrites earlier turns, a n
 
 import os
 import re
+from array import array
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from launcher.data.examples import ImageSpan
 from launcher.data.files.limits import BadRecord
 from launcher.data.formats.conversations import Conversation
 from launcher.data.formats.messages import Tool, Turn
@@ -18,11 +20,13 @@ from launcher.data.formats.prompts import Prompt
 from launcher.data.formats.stats import Note, NoteKind
 from launcher.data.tokenization import reshaping
 from launcher.data.tokenization.chat_template import FIXED_DATE, MARKER, ChatTemplate, TemplateError, TurnEnding
+from launcher.data.tokenization.images import MaskedIds, has_images
 from launcher.data.tokenization.partial_masks import Span, untrained_spans
 from launcher.data.tokenization.reshaping import THINK_CLOSE, THINK_OPEN, THOUGHT_CLOSE, THOUGHT_OPEN, split_reasoning
 
 _TOOLS_AS_TEXT = "The chat template has no tool support, so tools, calls and results are written as text"
 _SYSTEM_IN_USER = "The chat template has no system role, so the system turn opens the user's turn"
+_IMAGES_AS_TEXT = "The chat template has no place for an image part, so the image token is written into the turn's text"
 _JOINED = "The chat template needs a stricter order of turns or of call ids, so turns were joined or renumbered"
 _SPLIT = "The chat template takes one tool call a turn and no text beside it, so turns were split"
 _EMPTY_THINK_BLOCK = re.compile(rf"\s*{THINK_OPEN}\s*{THINK_CLOSE}\n*")
@@ -76,14 +80,29 @@ def _extension_notes(template: ChatTemplate, turns: list[Turn], *, has_tools: bo
     return [Note(message, NoteKind.EXTENDED_TEMPLATE) for message in messages]
 
 
+def _image_notes(template: ChatTemplate, turns: list[Turn]) -> list[str]:
+    return [_IMAGES_AS_TEXT] if has_images(turns) and not template.has_images else []
+
+
 def render_prompt(prompt: Prompt, template: ChatTemplate, tools: list[Tool] | None = None) -> list[int]:
     """Return the token ids that generation starts from."""
+    return render_prompt_with_images(prompt, template, tools)[0]
+
+
+def render_prompt_with_images(
+    prompt: Prompt, template: ChatTemplate, tools: list[Tool] | None = None
+) -> tuple[list[int], tuple[ImageSpan, ...]]:
+    """Return the token ids that generation starts from, and where the pictures are in them."""
     turns = reshaping.link_tool_calls(prompt.turns)
     try:
         text = template.render(turns, tools or prompt.tools, prompt=True, extended=True, kwargs=prompt.template_kwargs)
-        return template.tokenizer.ids(text)
     except TemplateError as error:
         raise BadRecord(f"the chat template cannot render this prompt: {error}") from None
+    if not template.images.concern(text):
+        return template.tokenizer.ids(text), ()
+    ids = array("i", template.tokenizer.ids(template.images.with_tokens(text)))
+    expanded = template.images.expand(text, MaskedIds(ids, bytes(len(ids))))
+    return expanded.ids.tolist(), expanded.images
 
 
 def _has_content(turn: Turn) -> bool:
@@ -196,6 +215,7 @@ class Renderer:
         self._bos = tokenizer.special_tokens.get("bos_token") or ""
         self._stop_tokens = {tokenizer.eos, template.ending.stop_token or tokenizer.eos}
         special = [token for token, is_special in tokenizer.added_tokens.items() if is_special]
+        special = [token for token in special if token != template.images.token]  # In a text, it is spelled out.
         self._special = re.compile("|".join(re.escape(token) for token in special if "think>" not in token) or "(?!)")
         self._template_notes: list[str] = []
         if template.is_default:
@@ -237,7 +257,12 @@ class Renderer:
         turns = prompt.turns
         special = dict.fromkeys(note for turn in turns for note in self._special_token_notes(turn["content"]))
         extended = _extension_notes(self._template, turns, has_tools=has_tools)
-        return [*extended, *special, *self._unused_kwargs_notes(prompt.template_kwargs)]
+        return [
+            *extended,
+            *special,
+            *_image_notes(self._template, turns),
+            *self._unused_kwargs_notes(prompt.template_kwargs),
+        ]
 
     def with_thinking(self, chat: Conversation) -> tuple[Conversation, list[str]]:
         """Make the template's thinking switch and the reasoning agree, as they do when the model is served."""
@@ -264,7 +289,7 @@ class Renderer:
     def render(self, turns: list[Turn], tools: list[Tool], kwargs: dict[str, Any]) -> Rendered:
         if not turns:
             return Rendered()
-        notes = list(self._template_notes)
+        notes = [*self._template_notes, *_image_notes(self._template, turns)]
         result = self._render_or_reshape([self._clean(turn, notes) for turn in turns], tools, kwargs)
         if len(result.texts) > 1:
             notes.append("The chat template rewrites earlier turns, so a conversation became several examples")

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -161,6 +161,8 @@ class TokenizerFiles:
     trust_remote_code: bool
     tokens_to_add: TokensToAdd = ()
     keeps_system_prompt: bool = True  # The one that an earlier run wrote into the model's chat template.
+    image_max_tokens: int | None = None
+    hub_token: str | None = field(default=None, repr=False, compare=False)  # For the image processor's files.
 
     @classmethod
     def of(cls, config: Config) -> "TokenizerFiles":
@@ -168,6 +170,7 @@ class TokenizerFiles:
         name = model.name_or_path
         template = _custom_template(model.chat_template)
         patterns = [*_TOKENIZER_FILES, "*.py"] if model.trust_remote_code else _TOKENIZER_FILES
+        token = None
         if exists(path := local_model(name, preview=True)):
             folder = Path(path).expanduser()
             if not _has_vocabulary(folder):
@@ -175,7 +178,8 @@ class TokenizerFiles:
         elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise OutOfReach(f"recipes.model.name_or_path: {name} is not on this machine.")
         else:
-            folder = _hub_folder(name, model.revision, patterns, hub_token(config))
+            token = hub_token(config)
+            folder = _hub_folder(name, model.revision, patterns, token)
         hashes = _file_hashes(folder, patterns)
         key = stable_hash(hashes, model.trust_remote_code, version("transformers"), version("tokenizers"))
         # Decoding drops only the template's markers. Rewards, metrics and users have to see the tokens of an answer.
@@ -183,7 +187,8 @@ class TokenizerFiles:
         keeps_system_prompt = config.recipes.data.inherit_system_prompt
         if tokens or not keeps_system_prompt:
             key = stable_hash(key, tokens, keeps_system_prompt)
-        return cls(name, folder, key, template, model.trust_remote_code, tokens, keeps_system_prompt)
+        files = cls(name, folder, key, template, model.trust_remote_code, tokens, keeps_system_prompt)
+        return replace(files, image_max_tokens=config.recipes.data.image_max_tokens, hub_token=token)
 
     def special_token_ids(self) -> list[int]:
         """Return the ids of `model.special_tokens`."""

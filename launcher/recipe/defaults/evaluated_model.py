@@ -22,7 +22,10 @@ from launcher.recipe.snapshots import ModelSnapshot
 from launcher.support.errors import Refusal
 from launcher.support.files import read_json
 
-_INHERITED = ("model.special_tokens", "data.max_length", "data.columns", "data.ignore_columns")
+_INHERITED = (
+    *("model.special_tokens", "data.max_length", "data.columns", "data.ignore_columns"),
+    *("data.image_max_tokens", "data.image_folder", "data.allow_image_urls"),
+)
 
 
 def with_evaluated_model(tree: Tree) -> Tree:

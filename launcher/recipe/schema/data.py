@@ -9,7 +9,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, ValidationInfo, model_validator
 
-from launcher.recipe.schema.base import BUILTIN, Section, as_list, exists, input_path, must_exist
+from launcher.recipe.schema.base import (
+    BUILTIN,
+    RUNTIME_ONLY,
+    Section,
+    as_list,
+    exists,
+    folder_or_s3,
+    input_path,
+    must_exist,
+)
 
 HUB = "hf://datasets/"
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]+$")
@@ -44,6 +53,10 @@ def _check_source(value: str, info: ValidationInfo) -> str:
     return value
 
 
+def _check_folder(value: str) -> str:
+    return folder_or_s3(value)
+
+
 def _check_encoding(name: str) -> str:
     try:
         "text".encode(name)
@@ -72,6 +85,8 @@ class Columns(Section):
     """The column that holds raw text."""
     messages: str | None = None
     """The column that holds a whole conversation."""
+    images: str | None = None
+    """The column that holds a record's picture, or a list of its pictures."""
 
 
 class Data(Section):
@@ -102,6 +117,12 @@ class Data(Section):
     ignore_columns: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     """Columns that are not read, such as `[reasoning]`. Rewards and metrics still get them."""
     columns: Columns = Columns()
+    image_max_tokens: int | None = Field(default=None, ge=1)
+    """The most image tokens for one picture, which is scaled down to fit. By default, the model's processor decides."""
+    image_folder: Annotated[Annotated[str, AfterValidator(_check_folder)] | None, RUNTIME_ONLY] = None
+    """The folder or `s3://` prefix where pictures' relative paths start. By default, it is that of their data file."""
+    allow_image_urls: Annotated[bool, RUNTIME_ONLY] = False
+    """Download the pictures that the data gives as `http://` or `https://` URLs."""
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
