@@ -332,7 +332,7 @@ class ModelRunner:
         smallest = min(failed, key=lambda batch: (len(batch) > 1, dataset.lengths[batch].sum()))
         tokens = int(dataset.lengths[smallest].sum())
         if options.share_prefixes:
-            tokens = tree_size([each.ids for index in smallest for each in dataset[index].sequences])
+            tokens = tree_size([each.keys for index in smallest for each in dataset[index].sequences])
         if len(smallest) > 1:
             self._micro_batch_tokens = max(min(self.max_tokens, tokens) * 2 // 3, 1)
             logger.warning("Out of memory at %d tokens; going on with micro_batch_tokens=%d.", tokens, self.max_tokens)

@@ -165,7 +165,7 @@ def test_columns_win_over_detection_and_a_misspelt_one_is_refused(report, refusa
         ({"messages": [user("Q"), {"content": "A"}]}, "field messages[1].role: missing"),
         ({"messages": [{"role": "user", "contents": "Q"}]}, "field messages[0].content: missing. Rename contents"),
         ({"messages": [user("Q"), assistant({"a": 1})]}, "field messages[1].content: should be text"),
-        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "content[0]: only text can be trained on"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "content[0].image_url: should be a picture's"),
         ({"messages": [user("Q"), assistant("A", weight=0.5)]}, "field messages[1].weight: should be 0 or 1"),
         ({"messages": [user("\ud83d"), assistant("A")]}, "field messages[0].content: '\\ud83d' is half of a character"),
         (

@@ -213,7 +213,7 @@ def test_the_profile_follows_held_out_and_repeated_examples(configure, vision_mo
 
 
 def test_templates_that_take_only_parts_or_no_parts_get_the_picture(report, vision_model, tmp_path):
-    image = {"type": "image", "path": saved(tmp_path, draw(0)[0])[0]}
+    image = {"type": "image", "image": saved(tmp_path, draw(0)[0])[0]}
     turns = [
         system("Be brief"),
         user("Look"),

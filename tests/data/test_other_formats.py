@@ -342,24 +342,28 @@ def test_text_that_ends_in_eos_and_a_newline_gets_no_second_one(report):
 @pytest.mark.parametrize(
     "record",
     [
-        {"messages": [user("<image>What?"), assistant("A")], "images": ["a.png"]},
-        {"question": "What?", "answer": "A", "image": "a.png"},
-        {"messages": [user("What?") | {"images": ["a.png"]}, assistant("A")]},
-        {"messages": [user([{"image": {"format": "png"}}, {"text": "What?"}]), assistant("A")]},
-        {"messages": [user([{"type": "image_url", "value": "a.png"}]), assistant("A")]},
-        {"contents": [{"parts": [{"fileData": {"fileUri": "a.png"}}]}]},
-        {"messages": [user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]), assistant("A")]},
-        {"messages": [result([{"type": "image_url", "image_url": {"url": "a.png"}}]), assistant("A")]},
+        {"messages": [user("<video>What?"), assistant("A")], "videos": ["a.mp4"]},
+        {"question": "What?", "answer": "A", "audio": "a.wav"},
+        {"messages": [user("What?") | {"videos": ["a.mp4"]}, assistant("A")]},
+        {"messages": [user([{"video": {"format": "mp4"}}, {"text": "What?"}]), assistant("A")]},
+        {"messages": [user([{"type": "audio_url", "value": "a.wav"}]), assistant("A")]},
+        {"contents": [{"parts": [{"fileData": {"fileUri": "a.pdf"}}]}]},
+        {
+            "messages": [
+                user([{"type": "tool_result", "content": [{"type": "document", "source": {}}]}]),
+                assistant("A"),
+            ]
+        },
     ],
 )
-def test_images_are_refused(refusal, record, technique):
-    assert "images, audio and video are not supported" in refusal([record], technique=technique)
+def test_other_media_are_refused(refusal, record, technique):
+    assert "audio, video and documents are not supported" in refusal([record], technique=technique)
 
 
 def test_text_beside_an_image_is_trained_only_if_it_is_named_and_stands_alone(report, refusal):
     record, named = {"question": "Price?", "answer": "A", "image": "a.png"}, {"prompt": "question"}
     assert "Columns not used: image" in report([record], columns=named)["said"]
-    assert "not supported" in refusal([record | {"question": "<image>Price?"}], columns=named)
+    assert "a.png: it does not exist" in refusal([record | {"question": "<image>Price?"}], columns=named)
     assert report([{"messages": CHAT, "images": []}])["examples"] == 1
 
 

@@ -37,14 +37,14 @@ class MicroBatch:
         dummy = [TokenSequence(np.zeros(2, np.int32), np.array([False, True]))]
         self._sequences = sequences = [sequence for example in examples for sequence in example.sequences] or dummy
         # A sequence's last token is only ever a label, so it is not an input.
-        tree = PrefixTree([sequence.ids[:-1] for sequence in sequences], share=share)
+        tree = PrefixTree([sequence.keys[:-1] for sequence in sequences], share=share)
         loss_mask = np.concatenate([sequence.loss_mask[1:] for sequence in sequences])
         logit_indices = np.concatenate(tree.token_indices)[loss_mask]
         self.label_counts = [int(sequence.loss_mask[1:].sum()) for sequence in sequences]
         self.lengths = tree.lengths
         self.paths = tree.paths
         self.host_logit_indices = logit_indices
-        self.ids = on_device(tree.ids, device)  # (tokens,)
+        self.ids = on_device(tree.flatten([each.ids[:-1] for each in sequences]), device)  # (tokens,)
         self.positions = on_device(tree.positions, device)  # (tokens,)
         self.labels = on_device(np.concatenate([sequence.ids[1:] for sequence in sequences])[loss_mask], device)
         self.logit_indices = on_device(logit_indices, device)  # (labels,): the token that predicts each label.

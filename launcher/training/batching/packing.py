@@ -60,8 +60,8 @@ class _PrefixOrder:
     """
 
     def __init__(self, examples: Sequence[Example]) -> None:
-        self.order, shared = tree_order([example.sequences[0].ids[:-1] for example in examples])
-        inputs = [[sequence.ids[:-1] for sequence in examples[index].sequences] for index in self.order]
+        self.order, shared = tree_order([example.sequences[0].keys[:-1] for example in examples])
+        inputs = [[sequence.keys[:-1] for sequence in examples[index].sequences] for index in self.order]
         self.tokens = np.array([tree_size(sequences) for sequences in inputs])  # Of each example alone.
         # Attention holds the keys and values of each sequence's full path, so no example is free.
         min_cost = np.array([math.ceil(sum(map(len, sequences)) / MAX_SHARING_FACTOR) for sequences in inputs])

@@ -52,6 +52,10 @@ recipes:
       rejected: null
       text: null
       messages: null
+      images: null
+    image_max_tokens: null
+    image_folder: null
+    allow_image_urls: false
   training:
     global_batch_size: 8
     learning_rate: 0.001
