@@ -25,6 +25,7 @@ from launcher.data.lookups import remember_lookups
 from launcher.data.model.s3_inputs import check_s3_models, with_local_adapter
 from launcher.data.preflight import check_before_launch
 from launcher.planning.plan import Plan, make_plan, plan_for_launch
+from launcher.planning.timeout import with_planned_timeout
 from launcher.recipe.compose import AnyConfig
 from launcher.recipe.saved import with_overrides
 from launcher.recipe.schema import Config
@@ -98,6 +99,7 @@ def _preflight(
     secret_names = tuple(secret_references(config))
     job_plan = plan_for_launch(checked, data)
     config = with_planned_generator(config, job_plan)
+    config = with_planned_timeout(config, job_plan.assessment)
     job = JobSpec(config, job_plan, run.folder, plain_variables(config), secret_names, earlier, unchecked)
     return backend.preflight(job), secrets
 

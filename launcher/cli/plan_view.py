@@ -25,6 +25,12 @@ _BAR_STYLES = {
     "generation": ("k", 92),
     "overhead": ("x", 90),
 }
+_TIME_PARTS = {
+    "attention": "attention",
+    "all_to_all": "all-to-all",
+    "tiling": "tiling",
+    "activation_offload": "waiting for offloaded activations",
+}
 _MAX_BAR_WIDTH = 72
 _MAX_SOURCES = 3
 
@@ -64,6 +70,16 @@ def _hardware(plan: Json) -> str:
     return f"{nodes} ({plan['nodes'] * plan['devices']} x {plan['gpu'] or 'CPU process'})"
 
 
+def _memory_options(plan: Json) -> list[str]:
+    """Name the options that are on. The plan.json of an earlier release has only the last."""
+    names = ["tiled MLP"] if plan.get("tiled_mlp") else []
+    if plan.get("context_parallel", 1) > 1:
+        names.append(f"context parallelism over {plan['context_parallel']}")
+    if plan.get("activation_offload"):
+        names.append("activation offload")
+    return [*names, "CPU offload"] if plan["cpu_offload"] else names
+
+
 def _execution(plan: Json) -> str:
     text: str = plan["strategy"]
     if text == "hsdp":
@@ -74,7 +90,7 @@ def _execution(plan: Json) -> str:
     if plan["activation_checkpointing"]:
         layers = f" of {plan['checkpointed_layers']} layers" if plan.get("checkpointed_layers") else ""
         text += f", activation checkpointing{layers}"
-    return f"{text}, CPU offload" if plan["cpu_offload"] else text
+    return ", ".join([text, *_memory_options(plan)])
 
 
 def _generation(plan: Json) -> str:
@@ -168,11 +184,19 @@ def _print_memory(plan: Json) -> None:
             if other["tight"]:
                 verdict = "leaves little room"
             print(f"  {other['strategy']} would take {other['peak_memory_gib']:,.1f} GiB: it {verdict}.")
-    print(f"\nHost RAM     {_usage(plan['host_ram_gib'], plan['usable_host_ram_gib'])} per node")
+    long_context = plan.get("long_context") or {}
+    offloaded = long_context.get("offloaded_activations_gib")
+    part = f", with {offloaded:,.1f} GiB of offloaded activations" if offloaded else ""
+    print(f"\nHost RAM     {_usage(plan['host_ram_gib'], plan['usable_host_ram_gib'])} per node{part}")
     if _job_kind(plan) == "train":
         print(f"Checkpoints  {plan['checkpoint_disk_gib']:,.1f} GiB of disk")
     if speed := plan.get("tokens_per_second"):
         print(f"Speed        {speed[0]:,.0f} to {speed[1]:,.0f} tokens/s per {'GPU' if plan['gpu'] else 'process'}")
+    if shares := long_context.get("time_shares"):
+        parts = [f"{share:.0%} {_TIME_PARTS[name]}" for name, share in shares.items() if share >= 0.005]
+        print_text(f"Step         {', '.join(parts) or 'under 1% for long context'}")
+    if minutes := long_context.get("longest_example_minutes"):
+        print(f"Longest      {_time([end / 60 for end in minutes])} for one example")
     if plan["fits"] is not False:
         print(f"Time         {_time(plan['hours'])}\nCost         {_cost(plan['usd'])}")
 
@@ -214,7 +238,7 @@ def print_plan(plan: Json) -> None:
     elif plan["fits"] is False:
         print("No nearby job was found that fits.")
     for other in plan["alternatives"]:
-        memory = f"{_peak(other)}, CPU offload" if other["cpu_offload"] else _peak(other)
+        memory = ", ".join([_peak(other), *_memory_options(other)])
         print(f"  {shlex.join(other['overrides'])}")
         print_text(f"      {other['description']}: {', '.join([memory, *_known_time_and_cost(other)])}")
 
@@ -227,6 +251,8 @@ def print_ranking(rows: Sequence[Json]) -> None:
     for row in rows:
         price = "unknown" if row["usd_per_hour"] is None else f"{row['usd_per_hour']:,.2f}"
         strategy = f"{row['strategy']}+offload" if row["cpu_offload"] else row["strategy"]
+        if row["context_parallel"] > 1:
+            strategy += f"+cp{row['context_parallel']}"
         time = _time(row["hours"])
         table.append((row["instance_type"], str(row["nodes"]), strategy, _peak(row), price, time, _cost(row["usd"])))
     print("\nInstance types, the cheapest for this job first:")

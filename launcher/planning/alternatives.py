@@ -1,6 +1,7 @@
 """Finds the nearest jobs that fit, as overrides to paste. Each one is planned before it is offered."""
 
 import difflib
+import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from typing import Any
 
 from launcher.planning.assessment import Assessment, assess
 from launcher.planning.device_split import split_devices
-from launcher.planning.estimation.workload import Workload
+from launcher.planning.estimation.workload import JobProfile, Workload
 from launcher.planning.hardware import Instance, instance_catalog, instance_for
+from launcher.planning.long_context import further_options, given_options
 from launcher.planning.model.lookup import catalog_shape, model_catalog
 from launcher.planning.model.shape import ModelShape
 from launcher.planning.vllm_choice import unsupported_model
@@ -24,6 +26,11 @@ from launcher.support.errors import Refusal
 Change = dict[str, Any]  # New values, by config key.
 _TUNING = "recipes.tuning.method"
 _MODEL = "recipes.model.name_or_path"
+_OPTION_KEYS = {
+    "tiled_mlp": "recipes.training.tiled_mlp",
+    "activation_offload": "recipes.training.activation_offload",
+    "context_parallel": "recipes.trainer.context_parallel",
+}
 _MIN_LENGTH = 512
 _NODE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _DESCRIPTIONS = {
@@ -33,6 +40,9 @@ _DESCRIPTIONS = {
     "recipes.checkpointless.enabled": "one copy of the model, and recovery from checkpoints",
     "recipes.trainer.devices": "one process per device",
     "recipes.training.activation_checkpointing": "activation checkpointing",
+    "recipes.training.tiled_mlp": "tiled MLP",
+    "recipes.training.activation_offload": "activation offload",
+    "recipes.trainer.context_parallel": "context parallelism",
     "recipes.training.micro_batch_tokens": "smaller micro-batches",
     "recipes.training.optimizer": "8-bit optimizer state",
     "recipes.technique.rollout_batch_size": "generate fewer sequences at a time",
@@ -61,7 +71,8 @@ class Alternative:
     @property
     def overrides(self) -> list[str]:
         values = {"tuning" if key == _TUNING else key: value for key, value in self.change.items()}
-        return [f"{key}={'null' if value is None else value}" for key, value in values.items()]
+        as_text = {key: json.dumps(value) for key, value in values.items() if value is None or value is True}
+        return [f"{key}={value}" for key, value in (values | as_text).items()]
 
     @property
     def description(self) -> str:
@@ -165,6 +176,12 @@ class Advisor:
             relaxed["recipes.checkpointless.enabled"] = "false"
         if recipe.training.activation_checkpointing is False:
             relaxed["recipes.training.activation_checkpointing"] = "true"
+        if recipe.training.tiled_mlp is False:
+            relaxed["recipes.training.tiled_mlp"] = "auto"
+        if recipe.training.activation_offload != "auto":
+            relaxed["recipes.training.activation_offload"] = "auto"
+        if recipe.trainer.context_parallel != "auto":
+            relaxed["recipes.trainer.context_parallel"] = "auto"
         if recipe.training.micro_batch_tokens != "auto":
             relaxed["recipes.training.micro_batch_tokens"] = "auto"
         if machines.split.devices != max(machines.node.gpu_count, 1):
@@ -212,6 +229,19 @@ class Advisor:
         base = self._unquantized_model(shape)
         changes = [{_MODEL: base, _TUNING: "qlora"}] if base else []
         return changes if method == "lora" else [*changes, {_TUNING: "lora"}]
+
+    def _memory_options(self, job: JobProfile) -> Iterator[Change]:
+        """Yield the options that `auto` leaves off for short examples. For long ones, it has tried them all."""
+        if job.workload.is_long or not (job.workload.trains and self._machines.on_gpu):
+            return
+        config = self._start.config
+        given = given_options(config, job.shape, self._machines.ranks)
+        changes = [
+            {_OPTION_KEYS[name]: value for name, value in options._asdict().items() if value != getattr(given, name)}
+            for options in further_options(config, job.shape, self._machines.ranks)
+        ]
+        if changes and self._try(changes[-1]):
+            yield from changes
 
     def _shorter_lengths(self, work: Workload) -> Iterator[Change]:
         minimum = max(_MIN_LENGTH, 2 * work.new_tokens)  # A prompt needs room beside its completion.
@@ -275,6 +305,7 @@ class Advisor:
             self._other_instances([self._machines.split.nodes, *self._more_nodes]),
         ]
         found = [self._first_that_fits(required | relaxation for relaxation in self._relaxations())]
+        found.append(self._first_that_fits(required | change for change in self._memory_options(job)))
         found += self._tuning_alternatives(job.shape)
         found += [self._first_that_fits(self._with_relaxations(required | each for each in kind)) for kind in kinds]
         return _without_redundant(found)

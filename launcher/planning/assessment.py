@@ -133,9 +133,11 @@ class Assessment:
             )
         elif self.estimate and self.estimate.host_load > 1:
             offload = " with CPU offload" if self.plan.cpu_offload else ""
+            if self.plan.activation_offload:
+                offload += f" ({self.estimate.offloaded_activations_gib:,.0f} of them for offloaded activations)"
             found.append(
                 f"The job does not fit in host memory: it needs {self.estimate.host_gib:,.0f} GiB per node{offload}, "
-                f"and {self.machines.usable_host_gib:,.0f} GiB is {available}."
+                f"and {self.machines.usable_host_gib_for(self.plan):,.0f} GiB is {available}."
             )
         return found
 
@@ -179,6 +181,14 @@ class Assessment:
             return None
         fast, slow = models
         return slow.tokens_per_second(self.estimate.generation), fast.tokens_per_second(self.estimate.generation)
+
+    @property
+    def longest_micro_batch_minutes(self) -> Range | None:
+        """The time of the longest example on GPUs. It is None if the examples are short, or the speed is unknown."""
+        if not (self.job and self.job.workload.is_long and self.machines.on_gpu and (models := self._speed_models())):
+            return None
+        fast, slow = (model.example_seconds(self.job.workload.max_length) / 60 for model in models)
+        return fast, slow
 
     @property
     def usd_per_hour(self) -> float | None:

@@ -31,6 +31,10 @@ class ExecutionPlan:
         """Return how many of a model's layers are recomputed."""
         return (self.checkpointed_layers or layers) if self.activation_checkpointing else 0
 
+    def data_parallel(self, ranks: int) -> int:
+        """Return how many groups of ranks have micro-batches of their own."""
+        return max(1, ranks // self.context_parallel)
+
     @property
     def compute_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2

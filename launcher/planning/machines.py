@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.planning.device_split import DeviceSplit, split_devices
+from launcher.planning.execution_plan import ExecutionPlan
 from launcher.planning.hardware import Instance, gpu_specs
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.clusters import K8s, Slurm
+from launcher.recipe.schema.clusters.k8s import quantity_value
 from launcher.recipe.schema.recipe import replicas_here
 from launcher.support.gpus import visible_gpus
 
@@ -29,6 +32,7 @@ class Machines:
     server_nodes: int = 0  # Further nodes, which run the job's vLLM servers.
     server_gpus: int = 0  # Further GPUs of each node, which do.
     gpu_capacity_mib: int | None = None  # A GPU's whole size, if the node's is what is free.
+    host_limit_gib: float | None = None  # What the scheduler or the running job finds. It bounds activation offload.
 
     @property
     def split(self) -> DeviceSplit:
@@ -64,6 +68,10 @@ class Machines:
         size = self.node.host_ram_gib
         return size if size is None or self.free else size * (1 - _SYSTEM_SHARE)
 
+    def usable_host_gib_for(self, plan: ExecutionPlan) -> float | None:
+        sizes = (self.usable_host_gib, self.host_limit_gib if plan.activation_offload else None)
+        return min((size for size in sizes if size is not None), default=None)
+
     @property
     def usable_gib(self) -> float | None:
         """The memory of one process: its GPU's, or else its share of the host's."""
@@ -78,6 +86,18 @@ def devices_per_node(config: Config, node: Instance) -> int:
     return split_devices(config.recipes, node.gpu_count).devices
 
 
+def scheduler_limit_gib(config: Config) -> float | None:
+    """Return the host memory above which Slurm or Kubernetes ends the job, if the config sets that."""
+    cluster = config.cluster
+    size = 0.0
+    if isinstance(cluster, Slurm) and cluster.mem:
+        amount = cluster.mem.upper().removesuffix("B")
+        size = quantity_value(f"{amount}Mi" if amount.isdecimal() else f"{amount}i")
+    elif isinstance(cluster, K8s):
+        size = quantity_value(cluster.resources.limits.get("memory", "0"))
+    return size / 2**30 or None
+
+
 def machines_for(config: Config, node: Instance, *, free: bool = False) -> Machines:
     """Return the machines that a config asks for. Where its servers leave no device to train, one is assumed."""
     split = split_devices(config.recipes, node.gpu_count)
@@ -89,6 +109,7 @@ def machines_for(config: Config, node: Instance, *, free: bool = False) -> Machi
         free=free,
         server_nodes=split.server_nodes,
         server_gpus=server_gpus,
+        host_limit_gib=scheduler_limit_gib(config),
     )
 
 

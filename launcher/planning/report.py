@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.planning.alternatives import Alternative
 from launcher.planning.assessment import Assessment, Range
+from launcher.planning.context_parallel import usable_degrees
 from launcher.planning.estimation.allocator import GIB
 from launcher.planning.estimation.estimate import CHECKPOINT_BYTES
 from launcher.planning.estimation.generation import GenerationEstimate
@@ -14,6 +15,7 @@ from launcher.planning.estimation.vllm_memory import offloaded_bytes, vllm_engin
 from launcher.planning.estimation.workload import JobProfile, Workload, training_workload
 from launcher.planning.execution_plan import ExecutionPlan
 from launcher.planning.hardware import gpu_specs
+from launcher.planning.long_context_report import long_context_json, long_context_warnings
 from launcher.planning.model.lookup import micro_batch_settings, stored_parameters
 from launcher.planning.model.weights import weights_of
 from launcher.planning.search import best_of
@@ -44,16 +46,21 @@ def _idle_gpus(assessment: Assessment) -> Iterator[str]:
     work = training_workload(recipe, assessment.data)
     # One rank generates all the completions of a prompt.
     per_replica = work.batch_size // work.rollouts.group_size if work.rollouts else work.batch_size
-    if not assessment.machines.on_gpu or per_replica >= assessment.machines.ranks:
+    degree = 1 if work.rollouts else assessment.plan.context_parallel
+    if not assessment.machines.on_gpu or per_replica * degree >= assessment.machines.ranks:
         return
     gpus = assessment.machines.ranks * replica_count(recipe)
     examples = min(recipe.training.global_batch_size, per_replica * replica_count(recipe))
     what = "prompts" if work.rollouts else "examples"
     when = " during generation" if work.rollouts else ""
-    too_little_data = assessment.data is not None and assessment.data.examples < gpus
-    fix = "Add data" if too_little_data else f"Set recipes.training.global_batch_size={gpus} or more"
+    too_little_data = assessment.data is not None and assessment.data.examples * degree < gpus
+    fix = "Add data" if too_little_data else f"Set recipes.training.global_batch_size={gpus // degree} or more"
+    if assessment.job and work.is_long and not work.rollouts:
+        degrees = usable_degrees(assessment.config, assessment.job.shape, assessment.machines.ranks)
+        if busy := next((each for each in degrees if each * per_replica >= assessment.machines.ranks), None):
+            fix += f", set recipes.trainer.context_parallel={busy}"
     yield (
-        f"{gpus - examples} of {gpus} GPUs would sit idle{when}: a step has only {examples} {what}. "
+        f"{gpus - examples * degree} of {gpus} GPUs would sit idle{when}: a step has only {examples} {what}. "
         f"{fix}, or use fewer GPUs."
     )
 
@@ -147,6 +154,7 @@ def warnings_of(assessment: Assessment) -> list[str]:
             *_wrong_defaults(assessment),
             *_idle_gpus(assessment),
             *_fp8_without_gain(assessment),
+            *long_context_warnings(assessment),
         ]
         if recipe.data.train == DEMO_DATA and (billions_in_name(recipe.model.name_or_path) or 0) >= 1:
             found.append("The job trains on the demo's data. To use your own, set recipes.data.train.")
@@ -220,8 +228,9 @@ def _workload_assumptions(assessment: Assessment, job: JobProfile) -> Iterator[s
     for name in recipe.technique.compute_profile().extra_models:
         yield f"The job also loads {name}, whose memory is not counted."
     if work.shared_tokens and job.shape.packs:
-        _, with_sharing = work.busiest_rank(assessment.machines.ranks, assessment.plan.micro_batch_tokens)
-        _, without = work.busiest_rank(assessment.machines.ranks, None)
+        groups = assessment.plan.data_parallel(assessment.machines.ranks)
+        _, with_sharing = work.busiest_rank(groups, assessment.plan.micro_batch_tokens)
+        _, without = work.busiest_rank(groups, None)
         if (saved := 1 - with_sharing / without) >= 0.005:
             yield f"Shared prefixes save {saved:.0%} of a step's tokens."
 
@@ -323,6 +332,9 @@ def _summary(assessment: Assessment) -> dict[str, Any]:
         "devices": machines.split.devices,
         "strategy": "diloco" if assessment.config.recipes.trainer.strategy == "diloco" else assessment.plan.strategy,
         "cpu_offload": assessment.plan.cpu_offload,
+        "tiled_mlp": assessment.plan.tiled_mlp,
+        "activation_offload": assessment.plan.activation_offload,
+        "context_parallel": assessment.plan.context_parallel,
         "vllm": assessment.plan.vllm,
         "peak_memory_gib": _gib(assessment.estimate.peak_gib) if assessment.estimate else None,
         "usable_memory_gib": _gib(machines.usable_gib),
@@ -371,7 +383,8 @@ def assessment_json(assessment: Assessment) -> dict[str, Any]:
         "vllm_server_nodes": assessment.machines.server_nodes,
         "memory_gib": memory_gib,
         "host_ram_gib": _gib(estimate.host_gib) if estimate else None,
-        "usable_host_ram_gib": _gib(assessment.machines.usable_host_gib),
+        "usable_host_ram_gib": _gib(assessment.machines.usable_host_gib_for(assessment.plan)),
+        "long_context": long_context_json(assessment),
         "checkpoint_disk_gib": _gib(disk_gib),
         "steps": job.workload.steps if job and job.workload.trains else None,
         "tokens_per_second": _range(assessment.tokens_per_second),

@@ -15,6 +15,7 @@ from launcher.backends.run_identity import name_run
 from launcher.backends.vllm_choice import with_planned_generator
 from launcher.data.model.s3_inputs import with_local_adapter
 from launcher.planning.plan import make_plan
+from launcher.planning.timeout import with_planned_timeout
 from launcher.recipe.secrets import plain_variables, resolve_secrets, secret_references
 from launcher.runs.outputs import RELATIVE_OUTPUTS, OutputFolder
 from launcher.support.errors import EXIT_REFUSED, EXIT_STOPPED, Refusal
@@ -35,6 +36,7 @@ def _job_spec(host: Host) -> NativeJob:
     os.environ.update(plain_variables(config) | resolve_secrets(config))
     plan = make_plan(with_local_adapter(config), data=None)
     config = with_planned_generator(config, plan)
+    config = with_planned_timeout(config, plan.assessment)
     return JobSpec(config, plan, run.folder, plain_variables(config), tuple(secret_references(config)))
 
 

@@ -184,7 +184,9 @@ def _values(request: K8sRequest) -> dict[str, Any]:
     has_master = not recipe.elastic_policy.is_elastic  # Only then do the workers get an init container.
     instance = job.plan.instance.name
     is_known_instance = job.config.instance_type and instance in instance_catalog()
-    host = host_requests(job.plan.instance if is_known_instance else None, job.plan.devices)
+    estimate = job.plan.assessment.estimate
+    needed_gib = estimate.host_gib if estimate and estimate.offloaded_activations_gib else 0
+    host = host_requests(job.plan.instance if is_known_instance else None, job.plan.devices, needed_gib)
     resources = container_resources(cluster, host | device_requests(job.gpus_per_node, job.efa_devices_per_node))
     security = cluster.security_context
     pod = pod_fields(cluster, instance_type=instance if is_known_instance else None, gpus=job.gpus_per_node)

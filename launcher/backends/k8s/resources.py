@@ -7,6 +7,7 @@ from launcher.recipe.schema.clusters import K8s
 from launcher.recipe.schema.clusters.k8s import SecurityContext, quantity_value
 
 _NODE_FRACTION = 0.5  # The kubelet and the node's DaemonSets reserve a part, which is large on a small instance.
+_MAX_NODE_FRACTION = 0.8
 _MIN_GIB_PER_PROCESS = 4  # With one CPU, this fits beside each GPU of the smallest instance types.
 _MAY_EXCEED_REQUEST = ("cpu", "memory", "ephemeral-storage")  # Any other resource's limit must equal its request.
 _CONTAINER_FIELDS = {"capabilities", "allowPrivilegeEscalation", "privileged", "readOnlyRootFilesystem"}
@@ -16,12 +17,16 @@ def device_requests(gpus: int, efa_devices: int) -> dict[str, str]:
     return {"nvidia.com/gpu": str(gpus), "vpc.amazonaws.com/efa": str(efa_devices)}
 
 
-def host_requests(instance: Instance | None, processes: int) -> dict[str, str]:
-    """Return the default CPU and memory requests. `instance` is None if the pod may run on any type of node."""
+def host_requests(instance: Instance | None, processes: int, needed_gib: float = 0) -> dict[str, str]:
+    """Return the default CPU and memory requests. `instance` is None if the pod may run on any type of node.
+
+    `needed_gib` raises the memory, as far as a node is likely to have it. A pod above its request is evicted first.
+    """
     if not (instance and instance.gpu_count and instance.vcpus and instance.host_ram_gib):
-        return {"cpu": str(processes), "memory": f"{processes * _MIN_GIB_PER_PROCESS}Gi"}
+        return {"cpu": str(processes), "memory": f"{max(processes * _MIN_GIB_PER_PROCESS, int(needed_gib))}Gi"}
     share = _NODE_FRACTION * min(processes / instance.gpu_count, 1)
-    return {"cpu": f"{int(instance.vcpus * share * 1000)}m", "memory": f"{int(instance.host_ram_gib * share * 1024)}Mi"}
+    gib = max(instance.host_ram_gib * share, min(needed_gib, instance.host_ram_gib * _MAX_NODE_FRACTION))
+    return {"cpu": f"{int(instance.vcpus * share * 1000)}m", "memory": f"{int(gib * 1024)}Mi"}
 
 
 def container_resources(cluster: K8s, default_requests: dict[str, str]) -> dict[str, dict[str, str]]:

@@ -39,6 +39,7 @@ class Estimate:
     tensors: Tensors
     overhead_gib: float
     host_gib: float  # Per node.
+    offloaded_activations_gib: float  # Their part of that.
     generation: GenerationEstimate | None
     step_seconds: float
     device_load: float
@@ -112,6 +113,7 @@ def _host_gib(
     # A checkpoint is copied from the GPU into pinned memory. Offloaded state is on the host already.
     saving = min(machines.devices, plan.shard_size) * checkpoint * (1 if plan.cpu_offload else _PINNED_ROUNDING)
     offloaded += offloaded_bytes(job, machines, plan) * _PINNED_ROUNDING
+    offloaded += memory.offloaded_activations
     return machines.devices * (GPU_PROCESS_GIB + (offloaded + copies) / GIB) + max(loading, saving) / GIB
 
 
@@ -176,9 +178,10 @@ def estimate(job: JobProfile, machines: Machines, plan: ExecutionPlan) -> Estima
         tensors=expected,
         overhead_gib=overhead_gib,
         host_gib=host_gib,
+        offloaded_activations_gib=machines.devices * memory.offloaded_activations / GIB,
         generation=generation,
         step_seconds=SpeedModel(job, machines, plan, TYPICAL).step_seconds(generation),
         device_load=_load(required_gib, machines.usable_gib),
-        host_load=_load(host_gib, machines.usable_host_gib),
+        host_load=_load(host_gib, machines.usable_host_gib_for(plan)),
         uncached_load=_load(uncached_gib, machines.usable_gib),
     )

@@ -4,12 +4,13 @@ The shares of the peaks are the rates of benchmarks/step_cost.py, and the small 
 kernels read and write.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from launcher.planning.context_parallel import HeadSplit
 from launcher.planning.job_constants import takes_fp8
-from launcher.planning.model.shape import Attention, Experts, Linear, Mlp, ModelShape, Norm, Recurrent, Sublayer
+from launcher.planning.model.shape import Attention, Block, Experts, Linear, Mlp, ModelShape, Norm, Recurrent, Sublayer
 from launcher.planning.model.weights import TuningSpec
 
 MATMUL_SHARE = 700 / 989  # Of the dense peak.
@@ -28,6 +29,7 @@ class ForwardCost:
     matmul_flops: float = 0
     fp8_flops: float = 0  # Those among them that FP8 halves.
     attention_flops: float = 0
+    exchanged_elements: float = 0  # Of queries, keys, values and outputs, in context parallelism's all-to-all.
     elements: float = 0  # Of activations, read or written outside the large matmuls and attention.
     weight_elements: float = 0  # Read or written to convert weights, or by matmuls with too few rows to hide that.
 
@@ -71,8 +73,25 @@ def _pointwise_elements(layer: Sublayer, hidden_size: int) -> float:
     return 0
 
 
+def _add_attention(cost: ForwardCost, layer: Attention, length: float, context_parallel: int) -> None:
+    split = HeadSplit(layer.heads, layer.kv_heads, context_parallel)
+    heads = split.heads_per_rank * context_parallel  # With those that pad.
+    cost.attention_flops += 4 * heads * layer.head_dim * min(length / 2, layer.window or length)
+    if context_parallel > 1:
+        cost.exchanged_elements += 2 * (heads + split.kv_heads_per_rank * context_parallel) * layer.head_dim
+
+
 @lru_cache(maxsize=64)
-def forward_cost(shape: ModelShape, tuning: TuningSpec, length: float, fp8: bool = False) -> ForwardCost:
+def mlp_cost(shape: ModelShape, tuning: TuningSpec, fp8: bool) -> ForwardCost:
+    """Add up the work of the MLPs and the experts alone."""
+    blocks = (Block(tuple(each for each in block.sublayers if isinstance(each, Mlp))) for block in shape.blocks)
+    return forward_cost(replace(shape, blocks=tuple(blocks)), tuning, 1, fp8)
+
+
+@lru_cache(maxsize=512)
+def forward_cost(
+    shape: ModelShape, tuning: TuningSpec, length: float, fp8: bool = False, context_parallel: int = 1
+) -> ForwardCost:
     """Add up the blocks' work on sequences of this length."""
     total = ForwardCost()
     for block, count in shape.block_counts.items():
@@ -83,7 +102,7 @@ def forward_cost(shape: ModelShape, tuning: TuningSpec, length: float, fp8: bool
                 _add_linear(cost, linear, rows, tuning, fp8)
             cost.elements += _pointwise_elements(layer, shape.hidden_size)
             if isinstance(layer, Attention):
-                cost.attention_flops += 4 * layer.heads * layer.head_dim * min(length / 2, layer.window or length)
+                _add_attention(cost, layer, length, context_parallel)
         for name, value in vars(cost).items():
             setattr(total, name, getattr(total, name) + count * value)
     return total
@@ -107,12 +126,15 @@ class GpuRates(NamedTuple):
     def traffic_seconds(self, elements: float) -> float:
         return elements / (self.elements * _BANDWIDTH_SHARE)
 
+    def attention_seconds(self, cost: ForwardCost, passes: PassCounts) -> float:
+        """Return attention's part of `seconds_per_token`."""
+        return cost.attention_flops * (passes.forwards + _ATTENTION_BACKWARD) / (self.flops * _ATTENTION_SHARE)
+
     def seconds_per_token(self, cost: ForwardCost, passes: PassCounts) -> float:
         matmuls = cost.matmul_flops * (passes.forwards + passes.matmul_backwards)
         matmuls -= cost.fp8_flops / 2 * (passes.forwards + 1)  # The weights' gradients are not in FP8.
-        attention = cost.attention_flops * (passes.forwards + _ATTENTION_BACKWARD) / (self.flops * _ATTENTION_SHARE)
         pointwise = self.traffic_seconds(cost.elements * (passes.forwards + _POINTWISE_BACKWARD))
-        return self.matmul_seconds(matmuls) + attention + pointwise
+        return self.matmul_seconds(matmuls) + self.attention_seconds(cost, passes) + pointwise
 
     def seconds_per_micro_batch(self, cost: ForwardCost, passes: PassCounts, trainable_parameters: int) -> float:
         """Return the time that goes to weights and not to tokens. A float32 gradient is read, added to and written."""

@@ -1,17 +1,21 @@
 """Estimates how long a step takes, from its kernels and transfers at assumed shares of the hardware's peak."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import NamedTuple
 
 from launcher.planning.estimation.decoding import DecodingModel, DecodingRates
 from launcher.planning.estimation.generation import GenerationEstimate
-from launcher.planning.estimation.kernels import GpuRates, PassCounts, forward_cost, training_flops
+from launcher.planning.estimation.kernels import ForwardCost, GpuRates, PassCounts, forward_cost, mlp_cost, training_flops
 from launcher.planning.estimation.vllm_memory import VllmEngine, keeps_base_weights, offloaded_bytes, vllm_engine
 from launcher.planning.estimation.workload import JobProfile
 from launcher.planning.execution_plan import ExecutionPlan
 from launcher.planning.hardware import gpu_specs
-from launcher.planning.job_constants import ALL_REDUCE_BUCKET_ELEMENTS
+from launcher.planning.job_constants import ALL_REDUCE_BUCKET_ELEMENTS, MLP_TILE_TOKENS
 from launcher.planning.machines import Machines
+from launcher.planning.model.shape import Mlp
 from launcher.planning.model.weights import FLOAT32, weights_of
 from launcher.recipe.schema.model import LM_HEAD
 
@@ -31,6 +35,7 @@ _HTTP_GB_S = 1.5  # One Python process on each serving node receives the weights
 _VLLM_ADAPTER_SLOWDOWN = 1.25  # vLLM runs LoRA in kernels of its own.
 _UNFUSED_KERNELS = 4  # A layer of our generator has this many times as many kernels as one of vLLM's.
 _EXPOSED_SHARE = 0.25  # Of the shorter of compute and communication. The rest of it overlaps with the longer.
+_FORWARD_SHARE = 0.25  # Of the time of a micro-batch whose layers are all recomputed.
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,15 @@ def vllm_seconds(engine: VllmEngine, machines: Machines, plan: ExecutionPlan, sc
     return seconds * (_VLLM_ADAPTER_SLOWDOWN if engine.adapters else 1)
 
 
+class LongContextTime(NamedTuple):
+    """The parts of a step's time that go to long examples. The names are keys of plan.json."""
+
+    attention: float
+    all_to_all: float
+    tiling: float  # What it adds to the MLPs' own time.
+    activation_offload: float  # The copies that compute does not hide.
+
+
 class SpeedModel:
     """The time that a job takes under an execution plan, in one scenario."""
 
@@ -134,8 +148,21 @@ class SpeedModel:
         self._weights = weights_of(job.shape, job.tuning, plan.compute_bytes).total
         self._peak_flops = (peak_tflops(machines, plan) or _TFLOPS_IF_UNKNOWN) * 1e12
         self._flops_per_second = self._peak_flops * scenario.flops_share
-        length = self._work.mean_length / work.sequences_per_example
-        self._forward = forward_cost(job.shape, job.tuning, length, job.fp8)
+        self._forward = self._forward_cost(work.length_quantiles or [self._work.mean_length])
+        self._groups = plan.data_parallel(machines.ranks)
+        layers = len(job.shape.blocks)
+        forwards = 1 + plan.checkpointed(layers) / layers + work.reference_forwards
+        self._passes = PassCounts(forwards, matmul_backwards=2 if job.tuning.full else 1)
+        memory_gb_s = gpu_specs(machines.node.gpu).memory_gb_s
+        self._gpu = GpuRates(self._peak_flops, memory_gb_s * _GB / plan.compute_bytes)
+
+    def _forward_cost(self, lengths: Sequence[float]) -> ForwardCost:
+        """Return the work of an average token, if examples of these lengths have equal shares of the tokens."""
+        job = self._job
+        sequences = job.workload.sequences_per_example
+        degree = self._plan.context_parallel
+        costs = [forward_cost(job.shape, job.tuning, length / sequences, job.fp8, degree) for length in lengths]
+        return replace(costs[0], attention_flops=fmean(cost.attention_flops for cost in costs))
 
     def _transfer_seconds(self, size: float, gb_s: float) -> float:
         return size / (gb_s * _GB * self._scenario.link_share)
@@ -149,22 +176,82 @@ class SpeedModel:
         return min(within_node, node.efa_interfaces * _EFA_GB_S or _ETHERNET_GB_S)
 
     def compute_seconds(self, micro_batches: int, tokens: float) -> float:
-        """Return the time of the busiest rank's forward and backward passes, without communication."""
-        shape = self._job.shape
-        work = self._work
-        forwards = 1 + self._plan.checkpointed(len(shape.blocks)) / len(shape.blocks) + work.reference_forwards
-        passes = PassCounts(forwards, matmul_backwards=2 if self._job.tuning.full else 1)
-        labels = math.ceil(work.batch_size / self._machines.ranks) * work.mean_length * work.label_share
-        head_backwards = 2 if self._job.tuning.trains_in_full(LM_HEAD) else 1
-        head_flops = 2 * shape.head_parameters * labels / tokens * (1 + head_backwards + work.reference_forwards)
-        tokens += micro_batches * _OVERHEAD_TOKENS
+        """Return the time of the busiest rank's forward and backward passes, without communication.
+
+        Under context parallelism, `tokens` are those of its whole group.
+        """
+        labels = math.ceil(self._work.batch_size / self._groups) * self._work.mean_length * self._work.label_share
+        return self._kernel_seconds(self._forward, micro_batches, tokens, labels)
+
+    def _kernel_seconds(self, cost: ForwardCost, micro_batches: int, tokens: float, labels: float) -> float:
+        head_passes = (3 if self._job.tuning.trains_in_full(LM_HEAD) else 2) + self._work.reference_forwards
+        head_flops = 2 * self._job.shape.head_parameters * labels / tokens * head_passes
+        tiling = self._tiling_seconds(micro_batches, tokens)
+        tokens = tokens / self._plan.context_parallel + micro_batches * _OVERHEAD_TOKENS
         if not self._machines.on_gpu:
-            return (training_flops(self._forward, passes) + head_flops) * tokens / self._flops_per_second
-        memory_gb_s = gpu_specs(self._machines.node.gpu).memory_gb_s
-        gpu = GpuRates(self._peak_flops, memory_gb_s * _GB / self._plan.compute_bytes)
-        seconds = tokens * (gpu.seconds_per_token(self._forward, passes) + gpu.matmul_seconds(head_flops))
-        seconds += micro_batches * gpu.seconds_per_micro_batch(self._forward, passes, self._weights.trainable)
-        return seconds / self._scenario.kernel_share
+            return (training_flops(cost, self._passes) + head_flops) * tokens / self._flops_per_second + tiling
+        gpu = self._gpu
+        seconds = tokens * (gpu.seconds_per_token(cost, self._passes) + gpu.matmul_seconds(head_flops))
+        seconds += micro_batches * gpu.seconds_per_micro_batch(cost, self._passes, self._weights.trainable)
+        return seconds / self._scenario.kernel_share + tiling
+
+    def _tiling_seconds(self, micro_batches: int, tokens: float) -> float:
+        """Return the time to recompute each tile's MLP, and to read its weights and add to their gradients again."""
+        if not self._plan.tiled_mlp:
+            return 0
+        job = self._job
+        blocks = job.shape.blocks
+        cost = mlp_cost(job.shape, job.tuning, job.fp8)
+        tokens /= self._plan.context_parallel
+        # A checkpointed block that ends with its MLP leaves that to the tiles, so nothing is computed a third time.
+        saved = sum(isinstance(block.sublayers[-1], Mlp) for block in blocks[: self._plan.checkpointed(len(blocks))])
+        flops = tokens * cost.matmul_flops * (1 - saved / len(blocks))
+        if not self._machines.on_gpu:
+            return flops / self._flops_per_second
+        more_tiles = max(0, tokens / MLP_TILE_TOKENS - micro_batches)
+        weights = more_tiles * self._gpu.seconds_per_micro_batch(cost, self._passes, self._weights.trainable)
+        return (self._gpu.matmul_seconds(flops) + weights) / self._scenario.kernel_share
+
+    def _all_to_all_seconds(self, tokens: float) -> float:
+        """Return the time of context parallelism's exchanges. Nothing overlaps them, and a node's GPUs share its EFA."""
+        degree = self._plan.context_parallel
+        devices = self._machines.devices
+        sent = tokens / degree * self._forward.exchanged_elements * self._plan.compute_bytes * (self._passes.forwards + 1)
+        on_node = math.gcd(degree, devices)  # The ranks of a group that are sure to share a node.
+        within_node = self._transfer_seconds(sent * (on_node - 1) / degree, self._link_gb_s(1))
+        network_gb_s = self._machines.node.efa_interfaces * _EFA_GB_S or _ETHERNET_GB_S
+        return max(within_node, self._transfer_seconds(sent * (1 - on_node / degree), network_gb_s / devices))
+
+    def _exposed_offload(self, tokens: float, compute: float) -> float:
+        """Return the time by which the copies to the host outlast the forward pass, and those back the backward."""
+        plan = self._plan
+        if not (plan.activation_offload and self._machines.on_gpu):
+            return 0
+        shape = self._job.shape
+        size = plan.checkpointed(len(shape.blocks)) * tokens / plan.context_parallel * shape.hidden_size
+        one_way = self._transfer_seconds(size * plan.compute_bytes, _PCIE_GB_S)
+        return sum(max(0, one_way - compute * share) for share in (_FORWARD_SHARE, 1 - _FORWARD_SHARE))
+
+    def _busiest_group(self) -> tuple[int, float]:
+        return self._work.busiest_rank(self._groups, self._plan.micro_batch_tokens if self._job.shape.packs else None)
+
+    def example_seconds(self, length: float) -> float:
+        """Return the time of a micro-batch that holds one example of this length, without FSDP's communication."""
+        compute = self._kernel_seconds(self._forward_cost([length]), 1, length, length * self._work.label_share)
+        return compute + self._all_to_all_seconds(length) + self._exposed_offload(length, compute)
+
+    def long_context_shares(self) -> LongContextTime:
+        """Return each part as a share of the busiest rank's time in training."""
+        micro_batches, tokens = self._busiest_group()
+        attention = tokens / self._plan.context_parallel * self._gpu.attention_seconds(self._forward, self._passes)
+        parts = LongContextTime(
+            attention=attention / self._scenario.kernel_share,
+            all_to_all=self._all_to_all_seconds(tokens),
+            tiling=self._tiling_seconds(micro_batches, tokens),
+            activation_offload=self._exposed_offload(tokens, self.compute_seconds(micro_batches, tokens)),
+        )
+        total = self._training_seconds(balanced=True)
+        return LongContextTime._make(part / total for part in parts)
 
     def _exposed_all_reduce(self, seconds: float, last_backward: float) -> float:
         """Return the part of the replicas' all-reduce that the last backward pass does not hide."""
@@ -173,13 +260,17 @@ class SpeedModel:
         last_bucket = self._job.shape.head_parameters if self._job.tuning.full else ALL_REDUCE_BUCKET_ELEMENTS
         return max(seconds - last_backward, seconds * min(1, last_bucket / self._weights.trainable))
 
-    def _training_seconds(self) -> float:
+    def _training_seconds(self, *, balanced: bool = False) -> float:
+        """Return the time of one update. Unless it is `balanced`, all ranks wait for its longest example."""
         plan = self._plan
         machines = self._machines
         shards = plan.shard_size
-        max_tokens = plan.micro_batch_tokens if self._job.shape.packs else None
-        micro_batches, tokens = self._work.busiest_rank(machines.ranks, max_tokens)
+        micro_batches, tokens = self._busiest_group()
         compute = self.compute_seconds(micro_batches, tokens)
+        compute += self._all_to_all_seconds(tokens) + self._exposed_offload(tokens, compute)
+        if not balanced:
+            longest = sum(chance * self.example_seconds(length) for length, chance in self._work.longest_in_step())
+            compute = max(compute, longest)
 
         gradients = self._weights.trainable * FLOAT32
         gathers = micro_batches * (2 + self._work.reference_forwards)
@@ -269,4 +360,7 @@ class SpeedModel:
     def hours(self, steps: int, generation: GenerationEstimate | None) -> float:
         """Return the time of the whole job, with its start and the download of the model in bfloat16."""
         download = 2 * self._job.shape.parameters / (self._scenario.download_gb_s * _GB)
-        return (self._scenario.start_seconds + download + steps * self.step_seconds(generation)) / 3600
+        work = self._job.workload
+        # Before step 1, the job runs its longest example twice, to see that it fits.
+        probe = 2 * self.example_seconds(work.max_length) if work.is_long and self._machines.on_gpu else 0
+        return (self._scenario.start_seconds + download + probe + steps * self.step_seconds(generation)) / 3600

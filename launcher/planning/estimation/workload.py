@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 from launcher.planning.job_constants import MAX_SHARING_FACTOR
@@ -17,6 +18,8 @@ if TYPE_CHECKING:  # It imports numpy, which a plan without data does not need.
     from launcher.data.examples import DataProfile
 
 _EXAMPLES_IF_UNKNOWN = 2**16  # Enough to fill every batch of an evaluation.
+# Up to here, attention is a small part of a step, and the mean length is enough to estimate its time.
+MAX_SHORT_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,22 @@ class Workload:
     shared_tokens: float = 0.0  # Tokens of an average example that another sequence in its micro-batch computes.
     common_tokens: float = 0.0  # Those among them that all examples have, and that each micro-batch computes once.
     context_length: int = 0  # In RL, `data.max_length`. vLLM needs room for a sequence that long, whatever the data.
+    length_quantiles: tuple[int, ...] = ()  # As in `DataProfile`. Only for long examples that are not generated.
 
     @property
     def max_sequence_length(self) -> int:
         return math.ceil(self.max_length / self.sequences_per_example)
+
+    @property
+    def is_long(self) -> bool:
+        return self.trains and self.max_length > MAX_SHORT_TOKENS
+
+    def longest_in_step(self) -> list[tuple[int, float]]:
+        """Return each of `length_quantiles`, with the chance that it is the length of a step's longest example."""
+        counts = list(accumulate((1 / length for length in self.length_quantiles), initial=0.0))
+        none_longer = [(count / (counts[-1] or 1)) ** self.batch_size for count in counts]
+        chances = [after - before for before, after in pairwise(none_longer)]
+        return list(zip(self.length_quantiles, chances, strict=True))
 
     def busiest_rank(self, ranks: int, max_tokens: int | None) -> tuple[int, float]:
         """Return its micro-batches in a step, and their tokens. With no `max_tokens`, nothing is packed or shared."""
@@ -117,7 +132,11 @@ def training_workload(recipe: Recipe, data: "DataProfile | None") -> Workload:
         shared_tokens=mean_length * (data.shared_within + data.shared_between) if data else 0.0,
         common_tokens=mean_length * data.shared_between if data else 0.0,
     )
-    return _with_rollouts(recipe, profile.rollouts, work, has_data=bool(data)) if profile.rollouts else work
+    if profile.rollouts:
+        return _with_rollouts(recipe, profile.rollouts, work, has_data=bool(data))
+    if data and work.is_long:
+        return replace(work, length_quantiles=tuple(min(length, max_length) for length in data.length_quantiles))
+    return work
 
 
 def _evaluation_workload(recipe: Recipe, data: "DataProfile | None") -> Workload:

@@ -107,7 +107,7 @@ class Resources(ClusterSection):
 
     requests: dict[LabelKey, str] = Field(default_factory=dict)
     """What each pod reserves, such as `{cpu: 32, memory: 256Gi}`. By default its GPUs, its EFA devices, and half of
-    the CPUs and the memory that go with its GPUs."""
+    the CPUs and the memory that go with its GPUs, or more memory if offloaded activations need it."""
     limits: dict[LabelKey, str] = Field(default_factory=dict)
     """The most that each pod may use. By default CPU and memory have no limit."""
 
