@@ -64,7 +64,7 @@ class OneOfMany(Mesh):
 def _fake_mesh(plan, ranks):
     mesh = OneOfMany(RankInfo(0, ranks, 0, ranks), timedelta(minutes=1))
     try:
-        mesh.create_groups(plan.shard_size, plan.cpu_offload)
+        mesh.create_groups(plan.shard_size, plan.cpu_offload, plan.context_parallel)
         yield mesh
     finally:
         mesh.close()
@@ -88,7 +88,7 @@ def _train(config, plan, mesh):
     optimizer = build_optimizer(model.trainable_parameters(), recipe.training, mesh)
     limits = runner.state_dict()
     per_micro_batch = max(1, runner.max_tokens // int(_examples(recipe, 1).lengths[0]))
-    examples = _examples(recipe, 2 * mesh.world_size * per_micro_batch)
+    examples = _examples(recipe, 2 * mesh.dims.dp_size * per_micro_batch)
     indices, objective = range(len(examples)), NextTokenLoss()
     if recipe.technique.name == "dpo":
         objective = DpoLoss(recipe.technique, np.zeros((len(examples), 2)), examples, indices)

@@ -74,6 +74,8 @@ def _outside_torch_gib(machines: Machines, plan: ExecutionPlan) -> float:
     communicators = 0
     if machines.ranks > 1:
         communicators = 2 if 1 < plan.shard_size < machines.ranks else 1
+    if plan.context_parallel > 1:
+        communicators += 1
     if machines.started:  # The job measures its free memory once it has the context and one communicator.
         return _NCCL_COMMUNICATOR_GIB * max(0, communicators - 1)
     return _CUDA_CONTEXT_GIB + _NCCL_COMMUNICATOR_GIB * communicators

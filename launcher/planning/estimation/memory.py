@@ -1,5 +1,6 @@
 """Predicts the peak memory of one process, from snapshots at the points where a step holds the most."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -70,7 +71,9 @@ class MemoryModel:
         self._plan = plan
         self._ranks = ranks
         self._weights = weights_of(shape, job.tuning, plan.compute_bytes, plan.shard_size)
-        tokens = job.workload.largest_micro_batch(ranks, plan.micro_batch_tokens if shape.packs else 1)
+        self._groups = plan.data_parallel(ranks)
+        tokens = job.workload.largest_micro_batch(self._groups, plan.micro_batch_tokens if shape.packs else 1)
+        tokens = math.ceil(tokens / plan.context_parallel)
         self._batch = MicroBatchSpec(
             tokens=tokens,
             max_sequence_length=job.workload.max_sequence_length,
@@ -82,6 +85,8 @@ class MemoryModel:
             prequantized=shape.quantization is not None,
             compiled=on_gpu and shape.hidden_size >= MIN_COMPILED_HIDDEN_SIZE,
             fp8=job.fp8,
+            tiled=plan.tiled_mlp,
+            context_parallel=plan.context_parallel,
         )
         self._trained_bytes = plan.compute_bytes if plan.sharded else FLOAT32  # Of a trainable weight, as it is used.
         self._hidden_states = tokens * shape.hidden_size * self._batch.compute_bytes
@@ -93,7 +98,11 @@ class MemoryModel:
         kinds = [block_memory(block, self._batch) for block in shape.block_counts]
         self._blocks = [kinds[kind] for kind in shape.block_kinds]
         self._checkpointed = plan.checkpointed(len(shape.blocks))
-        saved = [self._hidden_states + block.stored_kv for block in self._blocks[: self._checkpointed]]
+        self._offloads = plan.activation_offload and on_gpu
+        self.offloaded_activations = self._checkpointed * self._hidden_states if self._offloads else 0  # On the host.
+        saved = [block.stored_kv for block in self._blocks[: self._checkpointed]]
+        # With offload, only the last input stays, and in the backward pass the next one arrives early.
+        saved = [size + (0 if self._offloads and i + 1 < len(saved) else self._hidden_states) for i, size in enumerate(saved)]
         saved += [block.saved for block in self._blocks[self._checkpointed :]]
         per_layer_inputs = tokens * shape.per_layer_input_width * (FLOAT32 + self._batch.compute_bytes)
         # The activations that the blocks before each one have saved. The last entry is for all blocks.
@@ -255,6 +264,8 @@ class MemoryModel:
         previous_input = self._reduce_scatter_input(groups[index + 1]) if index + 1 < len(groups) else 0
         # The output's gradient, and a checkpoint's input. On a GPU, the first norm's saved input is that same tensor.
         hidden_states = self._hidden_states * (2 if index < self._checkpointed and not self._batch.on_gpu else 1)
+        if self._offloads and 0 < index < self._checkpointed:
+            hidden_states += self._hidden_states
         stored = sum(later.stored_kv + later.stored_graph for later in self._blocks[index + 1 : self._checkpointed])
         held = base.plus(activations=self._saved_before[index] + hidden_states + stored, communication=prefetched)
         activations = block.backward_peak - block.gradients_at_peak
@@ -338,7 +349,7 @@ class MemoryModel:
 
     def no_grad_activations(self, tokens: int) -> float:
         """Predict the peak of a forward pass over this many tokens that saves nothing."""
-        batch = replace(self._batch, tokens=tokens)
+        batch = replace(self._batch, tokens=tokens, tiled=False, context_parallel=1)
         return max(block_memory(block, batch).no_grad_peak for block in self._shape.block_counts)
 
     def prefill(self) -> Tensors:

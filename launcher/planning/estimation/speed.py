@@ -255,7 +255,7 @@ class SpeedModel:
 
     def _exposed_all_reduce(self, seconds: float, last_backward: float) -> float:
         """Return the part of the replicas' all-reduce that the last backward pass does not hide."""
-        if self._plan.cpu_offload or not self._weights.trainable:
+        if self._plan.cpu_offload or self._plan.context_parallel > 1 or not self._weights.trainable:
             return seconds
         last_bucket = self._job.shape.head_parameters if self._job.tuning.full else ALL_REDUCE_BUCKET_ELEMENTS
         return max(seconds - last_backward, seconds * min(1, last_bucket / self._weights.trainable))

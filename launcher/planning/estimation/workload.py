@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
-from launcher.planning.job_constants import MAX_SHARING_FACTOR
+from launcher.planning.job_constants import MAX_SHARING_FACTOR, MAX_SHORT_TOKENS
 from launcher.planning.model.lookup import micro_batch_settings, shape_for
 from launcher.planning.model.shape import CannotEstimate, ModelShape
 from launcher.planning.model.weights import TuningSpec, with_layers_apart
@@ -18,8 +18,6 @@ if TYPE_CHECKING:  # It imports numpy, which a plan without data does not need.
     from launcher.data.examples import DataProfile
 
 _EXAMPLES_IF_UNKNOWN = 2**16  # Enough to fill every batch of an evaluation.
-# Up to here, attention is a small part of a step, and the mean length is enough to estimate its time.
-MAX_SHORT_TOKENS = 16384
 
 
 @dataclass(frozen=True)

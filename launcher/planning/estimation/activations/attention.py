@@ -1,5 +1,6 @@
 """The activation memory of attention."""
 
+from launcher.planning.context_parallel import HeadSplit
 from launcher.planning.estimation.activations.trace import MemoryTrace
 from launcher.planning.job_constants import FLASH_HEAD_ALIGNMENT, MAX_FLASH_HEAD_SIZE, MIN_QUERY_BLOCK
 from launcher.planning.model.shape import Attention
@@ -33,14 +34,20 @@ def trace_attention(memory: MemoryTrace, attention: Attention) -> None:
         block = max(attention.window, MIN_QUERY_BLOCK)
         mask_width = min(length, block + attention.window * (length - block) // length)
         overlap = max(1, mask_width / block)
-    queries = attention.heads * head_dim
-    keys = attention.kv_heads * head_dim if attention.owns_kv else 0
+    # A rank of a context-parallel group has all tokens of some heads, which is as much as its tokens of these.
+    degree = batch.context_parallel
+    split = HeadSplit(attention.heads, attention.kv_heads, degree)
+    queries = split.heads_per_rank * degree * head_dim
+    keys = split.kv_heads_per_rank * degree * head_dim if attention.owns_kv or degree > 1 else 0
     if (batch.on_gpu and (masked or not takes_flash)) or (masked and not batch.packs):
         keys = int(queries * overlap)  # Only the flash kernel takes grouped heads.
     tensors = memory.column * (2 * queries + 2 * keys)  # Queries, keys, values and the output.
     saved = tensors + memory.column * mask_width + batch.tokens * attention.heads * FLOAT32
-    memory.operation(saved, tensors + (batch.tokens * queries * FLOAT32 if batch.on_gpu else 0))
+    temporary = tensors + (batch.tokens * queries * FLOAT32 if batch.on_gpu else 0)
+    if varlen and batch.is_long and split.heads_per_rank > split.kv_heads_per_rank:
+        temporary += 2 * memory.column * queries  # The keys' and the values' gradients, for each query head.
+    memory.operation(saved, temporary)
     if attention.gated:
         memory.operation(memory.column * queries, 3 * memory.column * queries)
-    in_one_piece = (varlen or not several) and not (masked and batch.packs) and not padded
+    in_one_piece = (varlen or not several) and not (masked and batch.packs) and not padded and degree == 1
     memory.linears(output, input_is_saved=in_one_piece and not attention.gated)

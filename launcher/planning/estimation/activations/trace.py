@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from launcher.planning.job_constants import takes_fp8
+from launcher.planning.job_constants import MAX_SHORT_TOKENS, takes_fp8
 from launcher.planning.model.shape import Block, Linear, Norm
 from launcher.planning.model.weights import FLOAT32, TuningSpec
 
@@ -21,6 +21,13 @@ class MicroBatchSpec:
     prequantized: bool
     compiled: bool  # The functions of training/model/fused are.
     fp8: bool
+    tiled: bool = False
+    context_parallel: int = 1  # `tokens` are then one rank's.
+
+    @property
+    def is_long(self) -> bool:
+        """Whether attention is likely to hold a block's peak, and not the MLP."""
+        return self.tiled or self.context_parallel > 1 or self.tokens > MAX_SHORT_TOKENS
 
     @property
     def has_compute_copies(self) -> bool:
