@@ -57,7 +57,9 @@ def further_options(config: Config, shape: ModelShape, ranks: int) -> Iterator[M
     """Yield each way to turn on options that a training job has left at `auto`, the cheapest first."""
     training = config.recipes.training
     given = given_options(config, shape, ranks)
-    offloads = [False, True] if training.activation_offload == "auto" and _may_offload(config) else [given.activation_offload]
+    offloads = (
+        [False, True] if training.activation_offload == "auto" and _may_offload(config) else [given.activation_offload]
+    )
     degrees = [given.context_parallel] if _given_degree(config, shape, ranks) else usable_degrees(config, shape, ranks)
     tilings = [False, True] if training.tiled_mlp == "auto" and _may_tile(config) else [given.tiled_mlp]
     for options in map(MemoryOptions._make, product(offloads, degrees, tilings)):

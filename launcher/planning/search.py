@@ -144,7 +144,9 @@ def _variants(job: JobProfile, machines: Machines, option: Estimate, unchecked: 
 def _plans(recipe: Recipe, job: JobProfile, machines: Machines, options: MemoryOptions) -> list[ExecutionPlan]:
     # A limit below the longest example would save nothing.
     limits = (limit * options.context_parallel for limit in _GPU_MICRO_BATCH_TOKENS)
-    return list(_candidates(recipe, machines, sorted({max(limit, job.workload.max_length) for limit in limits}), options))
+    return list(
+        _candidates(recipe, machines, sorted({max(limit, job.workload.max_length) for limit in limits}), options)
+    )
 
 
 def _estimates(job: JobProfile, machines: Machines, plans: Sequence[ExecutionPlan]) -> dict[ExecutionPlan, Estimate]:

@@ -34,7 +34,7 @@ def offers(plan, overrides):
             ["^recipes.trainer.strategy=fsdp$"],
         ),
         (
-            job("llama3_1_8b_instruct", "lora", "g5.xlarge", "recipes.data.max_length=32768"),
+            job("llama3_1_8b_instruct", "lora", "g5.xlarge", "recipes.data.max_length=131072"),
             ["^recipes.data.max_length=", "^instance_type="],
         ),
         (job("llama3_3_70b_instruct", "full", "p5.48xlarge"), ["^tuning=lora$", "^recipes.trainer.num_nodes=3$"]),

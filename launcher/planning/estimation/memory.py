@@ -102,7 +102,9 @@ class MemoryModel:
         self.offloaded_activations = self._checkpointed * self._hidden_states if self._offloads else 0  # On the host.
         saved = [block.stored_kv for block in self._blocks[: self._checkpointed]]
         # With offload, only the last input stays, and in the backward pass the next one arrives early.
-        saved = [size + (0 if self._offloads and i + 1 < len(saved) else self._hidden_states) for i, size in enumerate(saved)]
+        saved = [
+            size + (0 if self._offloads and i + 1 < len(saved) else self._hidden_states) for i, size in enumerate(saved)
+        ]
         saved += [block.saved for block in self._blocks[self._checkpointed :]]
         per_layer_inputs = tokens * shape.per_layer_input_width * (FLOAT32 + self._batch.compute_bytes)
         # The activations that the blocks before each one have saved. The last entry is for all blocks.

@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from launcher.planning.estimation.decoding import DecodingModel, DecodingRates
 from launcher.planning.estimation.generation import GenerationEstimate
-from launcher.planning.estimation.kernels import ForwardCost, GpuRates, PassCounts, forward_cost, mlp_cost, training_flops
+from launcher.planning.estimation.kernels import (
+    ForwardCost,
+    GpuRates,
+    PassCounts,
+    forward_cost,
+    mlp_cost,
+    training_flops,
+)
 from launcher.planning.estimation.vllm_memory import VllmEngine, keeps_base_weights, offloaded_bytes, vllm_engine
 from launcher.planning.estimation.workload import JobProfile
 from launcher.planning.execution_plan import ExecutionPlan
@@ -213,10 +220,12 @@ class SpeedModel:
         return (self._gpu.matmul_seconds(flops) + weights) / self._scenario.kernel_share
 
     def _all_to_all_seconds(self, tokens: float) -> float:
-        """Return the time of context parallelism's exchanges. Nothing overlaps them, and a node's GPUs share its EFA."""
+        """Return the time of context parallelism's exchanges. Nothing overlaps them. A node's GPUs share its EFA."""
         degree = self._plan.context_parallel
         devices = self._machines.devices
-        sent = tokens / degree * self._forward.exchanged_elements * self._plan.compute_bytes * (self._passes.forwards + 1)
+        sent = (
+            tokens / degree * self._forward.exchanged_elements * self._plan.compute_bytes * (self._passes.forwards + 1)
+        )
         on_node = math.gcd(degree, devices)  # The ranks of a group that are sure to share a node.
         within_node = self._transfer_seconds(sent * (on_node - 1) / degree, self._link_gb_s(1))
         network_gb_s = self._machines.node.efa_interfaces * _EFA_GB_S or _ETHERNET_GB_S
