@@ -6,9 +6,8 @@ FLASH_HEAD_ALIGNMENT = 8  # The flash kernel takes head sizes that are multiples
 MIN_QUERY_BLOCK = 512  # Under an explicit mask, attention runs on blocks of at least this many queries.
 # A narrower model's kernels are so short that calling a compiled function takes about as long as it saves.
 MIN_COMPILED_HIDDEN_SIZE = 1024
-MAX_SHORT_TOKENS = (
-    16384  # A longer example exceeds any micro-batch that `auto` packs, and attention starts to dominate.
-)
+# A longer example exceeds any micro-batch that `auto` packs, and attention starts to dominate its time and memory.
+MAX_SHORT_TOKENS = 16384
 MLP_TILE_TOKENS = 8192  # With `tiled_mlp`, the tokens that an MLP, the experts or a norm take at a time.
 OFFLOAD_BLOCK_BYTES = 2**26  # With `activation_offload`, host memory is pinned in blocks of this size.
 DELTA_RULE_CHUNK_SIZE = 64  # Tokens that a recurrent layer's scan handles with one state.

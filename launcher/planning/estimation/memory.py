@@ -100,11 +100,9 @@ class MemoryModel:
         self._checkpointed = plan.checkpointed(len(shape.blocks))
         self._offloads = plan.activation_offload and on_gpu
         self.offloaded_activations = self._checkpointed * self._hidden_states if self._offloads else 0  # On the host.
-        saved = [block.stored_kv for block in self._blocks[: self._checkpointed]]
-        # With offload, only the last input stays, and in the backward pass the next one arrives early.
-        saved = [
-            size + (0 if self._offloads and i + 1 < len(saved) else self._hidden_states) for i, size in enumerate(saved)
-        ]
+        saved = [self._hidden_states + block.stored_kv for block in self._blocks[: self._checkpointed]]
+        if self._offloads:  # Only the last input stays on the GPU.
+            saved[:-1] = [size - self._hidden_states for size in saved[:-1]]
         saved += [block.saved for block in self._blocks[self._checkpointed :]]
         per_layer_inputs = tokens * shape.per_layer_input_width * (FLOAT32 + self._batch.compute_bytes)
         # The activations that the blocks before each one have saved. The last entry is for all blocks.
@@ -266,7 +264,7 @@ class MemoryModel:
         previous_input = self._reduce_scatter_input(groups[index + 1]) if index + 1 < len(groups) else 0
         # The output's gradient, and a checkpoint's input. On a GPU, the first norm's saved input is that same tensor.
         hidden_states = self._hidden_states * (2 if index < self._checkpointed and not self._batch.on_gpu else 1)
-        if self._offloads and 0 < index < self._checkpointed:
+        if self._offloads and 0 < index < self._checkpointed:  # The next block's input arrives early.
             hidden_states += self._hidden_states
         stored = sum(later.stored_kv + later.stored_graph for later in self._blocks[index + 1 : self._checkpointed])
         held = base.plus(activations=self._saved_before[index] + hidden_states + stored, communication=prefetched)
