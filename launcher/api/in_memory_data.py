@@ -1,5 +1,7 @@
 """Write in-memory data, such as a pandas frame, to files that a job can read and a recipe can name."""
 
+import base64
+import io
 import json
 import os
 import shutil
@@ -13,6 +15,7 @@ from launcher.recipe.schema import Config
 from launcher.support.errors import Refusal, refusing_os_errors
 
 _DATA_FOLDER = ".data"  # Under base_results_dir, where no run's name starts with a dot.
+_IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
 _VALIDATION_SPLITS = ("validation", "val", "dev")
 
 
@@ -26,7 +29,19 @@ def _is_from(library: str, source: Any) -> bool:
     return any(kind.__module__.partition(".")[0] == library for kind in type(source).__mro__)
 
 
+def _image_url(image: Any) -> str:
+    """Return a Pillow image, or the bytes of a picture's file, as a `data:` URL."""
+    if not isinstance(image, bytes):
+        content = io.BytesIO()  # PNG loses nothing, and TIFF has the modes that PNG lacks.
+        is_png = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+        image.save(content, "PNG" if is_png else "TIFF", exif=image.getexif())
+        image = content.getvalue()
+    return f"data:image/*;base64,{base64.b64encode(image).decode()}"
+
+
 def _to_json_value(value: Any) -> Any:
+    if _is_from("PIL", value) or (isinstance(value, bytes) and value.startswith(_IMAGE_STARTS)):
+        return _image_url(value)
     if hasattr(value, "tolist"):  # Of numpy or torch.
         return value.tolist()
     if hasattr(value, "isoformat"):

@@ -2,16 +2,18 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 
 from launcher.backends.job import NativeJob
 from launcher.data.files.sources import is_remote, local_files
+from launcher.data.image_inputs import local_images
+from launcher.data.images.sources import shipped_image_path
 from launcher.recipe.keys import flatten
 from launcher.recipe.schema import Config
-from launcher.recipe.schema.base import BUILTIN, exists
+from launcher.recipe.schema.base import BUILTIN, absolute, exists
 from launcher.recipe.schema.data import matches
 from launcher.recipe.schema.recipe import ResolvedEvaluation
 
@@ -22,6 +24,7 @@ _DATA_KEYS = (
     "recipes.evaluation.answers",
     "recipes.evaluation.base_answers",
 )
+_MAX_IMAGE_FOLDERS = 8
 _SCRIPT_KEY = "recipes.technique.entry_script"
 _TRAINING_KEYS = (*_DATA_KEYS, "recipes.model.name_or_path", "recipes.model.adapter", "recipes.model.chat_template")
 
@@ -46,6 +49,15 @@ class LocalInput:
     key: str  # With the index, in a list.
     path: str  # A file, a folder, or a pattern of files.
     suffix: str = ""  # What follows the path in the key's value, such as `:function`.
+    images: Mapping[Path, Mapping[str, Path]] = field(default_factory=dict)  # From `local_images`, for its split.
+
+    @property
+    def is_data(self) -> bool:
+        return self.key.startswith(_DATA_KEYS)
+
+    @property
+    def split(self) -> str:
+        return ".".join(self.key.split(".")[1:3]).removeprefix("data.")
 
     def value_in(self, folder: str) -> str:
         """Return the key's value for a job that has the shipped inputs in this folder."""
@@ -64,13 +76,21 @@ class LocalInput:
         return f"{self.key.split('.', 2)[-1]}/{Path(self.path).name if exists(self.path) else 'matches'}"
 
     def files(self) -> dict[str, Path]:
-        """Return its files, by their path among the shipped inputs."""
+        """Return its files and their pictures, by their path among the shipped inputs."""
+        files = self._own_files()
+        return files | {
+            shipped_image_path(name, source): image
+            for name, file in files.items()
+            for source, image in self.images.get(file, {}).items()
+        }
+
+    def _own_files(self) -> dict[str, Path]:
         root = self.root
         prefix = self.shipped_path
         if root.is_file():
             return {prefix: root}
-        split = ".".join(self.key.split(".")[1:3]).removeprefix("data.")  # It picks from a saved DatasetDict.
-        found = (local_files(self.path, split) or []) if self.key.startswith(_DATA_KEYS) else sorted(files_under(root))
+        split = self.split  # It picks from a saved DatasetDict.
+        found = (local_files(self.path, split) or []) if self.is_data else sorted(files_under(root))
         if exists(self.path):
             return {f"{prefix}/{file.relative_to(root)}": file for file in found}
         return {f"{prefix}/{number:06}/{file.name}": file for number, file in enumerate(found)}  # In reading order.
@@ -97,12 +117,24 @@ def _named_paths(config: Config) -> Iterator[LocalInput]:
 
 
 def _is_here(named: LocalInput) -> bool:
-    return exists(named.path) or (named.key.startswith(_DATA_KEYS) and bool(matches(named.path)))
+    return exists(named.path) or (named.is_data and bool(matches(named.path)))
 
 
 def local_inputs(config: Config, *, job_sees: Callable[[str], bool] = lambda _: False) -> list[LocalInput]:
     """Return the inputs that exist here, except those that the job sees at the same path."""
-    return [named for named in _named_paths(config) if not job_sees(named.path) and _is_here(named)]
+    found = [named for named in _named_paths(config) if not job_sees(named.path) and _is_here(named)]
+    images = {split: local_images(config, split) for split in {each.split for each in found if each.is_data}}
+    return [replace(each, images=images[each.split]) if each.is_data else each for each in found]
+
+
+def image_folders(config: Config) -> list[str]:
+    """Return a few folders that hold all the pictures that the job's data has on this machine."""
+    splits = {each.split for each in _named_paths(config) if each.is_data}
+    images = (image for split in splits for each in local_images(config, split).values() for image in each.values())
+    folders = sorted({absolute(str(image.parent)) for image in images})
+    while len(folders) > _MAX_IMAGE_FOLDERS and (depth := max(folder.count("/") for folder in folders)) > 1:
+        folders = sorted({folder.rpartition("/")[0] if folder.count("/") == depth else folder for folder in folders})
+    return folders
 
 
 def _similar_path(path: str) -> Path | None:

@@ -1,7 +1,8 @@
 """`hyperlaunch data`: tokenize the data, and show its counts, its lengths and one example with its loss mask."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from launcher.api.run_models import without_unwritten_models
 from launcher.cli.arguments import add_overrides, command_parser
@@ -14,8 +15,12 @@ from launcher.support.errors import Refusal
 from launcher.support.logs import redact
 from launcher.support.text import escape_control_characters, shorten
 
+if TYPE_CHECKING:
+    from rich.text import Text
+
 _TRAIN = "recipes.data.train"
 _BAR_COLUMNS = 40
+_THUMBNAIL_COLUMNS = 32
 _SHOWN_LABELS = 20
 _SHOWN_CHARACTERS = 1200  # Of one part of a sample.
 
@@ -34,6 +39,10 @@ def _print_counts(report: dict[str, Any]) -> None:
     }
     if report["lost_trained_tokens"]:
         rows["Tokens"] += f"; {report['lost_trained_tokens']:,} more would be trained but for max_length"
+    if "images" in report:
+        from launcher.data.dataset.report import describe_images
+
+        rows["Images"] = describe_images(report["images"])
     if validation := report["validation"]:
         line = "{examples:,} examples; overlap with training: {overlap:,} whole, {prompt_overlap:,} by prompt"
         rows["Validation"] = line.format(**validation)
@@ -70,6 +79,21 @@ def _print_histogram(bars: list[dict[str, int]]) -> None:
         print(f"{bar['from']:>8,} - {bar['to']:<8,}{drawn:<{_BAR_COLUMNS}} {bar['examples']:,}")
 
 
+def _thumbnail_lines(url: str) -> Iterator["Text"]:
+    """Draw a picture with half blocks, each of which shows two pixels."""
+    from rich.text import Text
+
+    from launcher.data.images.thumbnails import open_thumbnail
+
+    image = open_thumbnail(url)
+    image.thumbnail((_THUMBNAIL_COLUMNS, _THUMBNAIL_COLUMNS))
+    pixels = image.tobytes()
+    colors = [f"#{pixels[at : at + 3].hex()}" for at in range(0, len(pixels), 3)]
+    rows = [colors[at : at + image.width] for at in range(0, len(colors), image.width)]
+    for upper, lower in zip(rows[::2], [*rows[1::2], rows[-1]], strict=False):
+        yield Text.assemble(*(("\N{UPPER HALF BLOCK}", f"{a} on {b}") for a, b in zip(upper, lower, strict=True)))
+
+
 def _print_sample(sample: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.text import Text
@@ -87,6 +111,10 @@ def _print_sample(sample: dict[str, Any]) -> None:
             else:
                 text.append(shown, "dim")
         console.print(text)
+    for number, image in enumerate(sample.get("images", []), 1):
+        print("\nPicture {}: {width:,} x {height:,} pixels, {tokens:,} tokens".format(number, **image))
+        if has_color and console.encoding.startswith("utf"):
+            console.print(*_thumbnail_lines(image["thumbnail"]), sep="\n")
 
 
 def _is_source(argument: str) -> bool:

@@ -9,6 +9,7 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from launcher.support.errors import Refusal, refusing_os_errors
@@ -57,6 +58,12 @@ def content_hash(path: Path) -> str:
     """Return the SHA-256 of a file. A large one is read again only after it has changed."""
     with refusing_os_errors(f"Cannot read {path}"):
         return cached_digest("sha256", [path], lambda: _hash_file(path))
+
+
+@cache
+def code_version(package: Path = Path(__file__).parent) -> str:
+    """Hash all of a package's modules and templates, so that no cache entry outlives a change to them."""
+    return stable_hash([content_hash(path) for path in sorted([*package.rglob("*.py"), *package.rglob("*.jinja")])])
 
 
 def entry_path(kind: str, key: str) -> Path:

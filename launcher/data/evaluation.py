@@ -84,9 +84,16 @@ def _answer_text(columns: dict[str, Any], origin: str) -> str:
     return str(answer)
 
 
+def _unread_image(*_: object) -> str:
+    """Stand for a picture's digest. No model sees the prompts of saved answers, so their pictures need not be here."""
+    return "0" * 64
+
+
 def _read_answers(config: Config, split: str) -> list[SavedAnswer]:
     files = list_files(config, split).files
-    reader = DataReader(files, ReadSettings.for_evaluation(config, split, len(files), prompts=True))
+    reader = DataReader(
+        files, ReadSettings.for_evaluation(config, split, len(files), prompts=True), add_image=_unread_image
+    )
     answers = []
     for origin, prompt in reader:
         assert isinstance(prompt, Prompt)

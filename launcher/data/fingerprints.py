@@ -17,6 +17,7 @@ from launcher.data.files.sources import (
     list_files,
     remote_sources,
 )
+from launcher.data.image_inputs import image_fingerprints
 from launcher.data.model.config import model_config
 from launcher.data.model.s3 import find_s3_model, local_adapter, local_model, naming_key
 from launcher.data.model.weights import weights_fingerprint
@@ -52,6 +53,8 @@ def data_fingerprint_in_job(config: Config) -> str | None:
     except TooLargeToDownload:
         return None
     hashes = [[content_hash(file.fetch()) for file in listing.files] for listing in listings]
+    if images := image_fingerprints(config, splits, listings):
+        hashes.append(images)
     if config.recipes.data.shares and config.recipes.technique.job_kind == "train":
         return stable_hash(hashes, listings[0].files_per_source)  # Which file has which weight matters too.
     return stable_hash(hashes)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from launcher.data.files.listing import Listing, OutOfReach
 from launcher.data.files.sources import evaluated_splits, fetch_splits, job_splits
+from launcher.data.image_inputs import check_images
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.recipe import ResolvedEvaluation
 from launcher.support.errors import Refusal
@@ -19,7 +20,9 @@ logger = logging.getLogger(__name__)
 
 def _fetch_if_accessible(config: Config, splits: Sequence[str], *, starts_here: bool) -> list[Listing]:
     try:
-        return fetch_splits(config, splits) if splits else []
+        listings = fetch_splits(config, splits) if splits else []
+        check_images(config, splits, listings)
+        return listings
     except OutOfReach as error:
         if starts_here:
             raise

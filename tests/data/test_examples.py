@@ -3,6 +3,7 @@
 import logging
 import shutil
 import threading
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -135,9 +136,9 @@ def test_the_cache_goes_by_content_tokenizer_and_settings(configure, family_mode
 
 @pytest.mark.parametrize("name", ["prepare.py", "formats/reader.py", "tokenization/jinja/plain_chat.jinja"])
 def test_the_cache_key_covers_every_file_of_the_package(tmp_path, name):
-    same, edited = (shutil.copytree(splits._PACKAGE, tmp_path / copy) for copy in ("same", "edited"))
+    same, edited = (shutil.copytree(Path(cache.__file__).parent, tmp_path / copy) for copy in ("same", "edited"))
     (edited / name).write_text((edited / name).read_text() + " ")
-    assert splits._code_version(splits._PACKAGE) == splits._code_version(same) != splits._code_version(edited)
+    assert cache.code_version() == cache.code_version(same) != cache.code_version(edited)
 
 
 def test_a_new_technique_is_read_by_its_data_kind(configure, builds):

@@ -363,7 +363,7 @@ def test_other_media_are_refused(refusal, record, technique):
 def test_text_beside_an_image_is_trained_only_if_it_is_named_and_stands_alone(report, refusal):
     record, named = {"question": "Price?", "answer": "A", "image": "a.png"}, {"prompt": "question"}
     assert "Columns not used: image" in report([record], columns=named)["said"]
-    assert "a.png: it does not exist" in refusal([record | {"question": "<image>Price?"}], columns=named)
+    assert "has no vision tower" in refusal([record | {"question": "<image>Price?"}], columns=named)
     assert report([{"messages": CHAT, "images": []}])["examples"] == 1
 
 

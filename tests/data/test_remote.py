@@ -62,7 +62,7 @@ def test_a_copy_in_s3_has_the_same_fingerprint(configure, bucket, chats_file, mo
     assert data_fingerprint(config) == data_fingerprint(configure(chats_file))
     assert check_before_launch(config).examples == 28
     assert data_fingerprint(config.model_copy(update={"dry_run": True})) is None
-    monkeypatch.setattr(sources, "_MAX_DOWNLOAD_BYTES", 100)
+    monkeypatch.setattr(sources, "MAX_DOWNLOAD_BYTES", 100)
     elsewhere = config.model_copy(update={"cluster": config.cluster.model_copy(update={"type": "slurm"})})
     assert data_fingerprint(config) and data_fingerprint(elsewhere) is None and check_before_launch(elsewhere) is None
 

@@ -136,7 +136,7 @@ def test_weights_count_by_their_tensors_and_not_by_their_files(monkeypatch, hash
 @pytest.mark.slow
 @pytest.mark.integration
 def test_remote_data_too_large_to_download_counts_by_its_etags(bucket, monkeypatch):
-    monkeypatch.setattr(sources, "_MAX_DOWNLOAD_BYTES", 10)
+    monkeypatch.setattr(sources, "MAX_DOWNLOAD_BYTES", 10)
     config = load([*LOCAL, "cluster=slurm", f"recipes.data.train=[{bucket}/a.jsonl,data/chats.jsonl]"])
 
     def inputs_with(answer):

@@ -20,6 +20,7 @@ from launcher.backends.log_files import read_lines
 from launcher.backends.protocol import Secrets, State, Status, Submitted, describe_failure
 from launcher.recipe.saved import with_overrides
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.base import absolute
 from launcher.recipe.schema.clusters import K8s
 from launcher.runs.diloco_store import DEFAULT_STORE
 from launcher.runs.folder import JobRecord, RunFolder
@@ -60,6 +61,7 @@ def _output_folder(job: NativeJob, cluster: K8s) -> str:
 
 def _inputs_to_ship(job: NativeJob, cluster: K8s) -> list[LocalInput]:
     warn_of_missing_inputs(job, job_sees=partial(_is_mounted, cluster), mounts="a volume of the pods")
+    _check_images(job, cluster)
     shipped = []
     bytes_left = _MAX_INPUT_BYTES
     for found in local_inputs(job.config, job_sees=partial(_is_mounted, cluster)):
@@ -73,6 +75,20 @@ def _inputs_to_ship(job: NativeJob, cluster: K8s) -> list[LocalInput]:
                 "be sent with the job. Copy it to a volume (data can go to S3) and give that path."
             )
     return shipped
+
+
+def _check_images(job: NativeJob, cluster: K8s) -> None:
+    """Refuse pictures outside the volumes, if their data file is on one. Those of a shipped file go with it."""
+    is_mounted = partial(_is_mounted, cluster)
+    for found in local_inputs(job.config, job_sees=lambda path: not is_mounted(path)):
+        images = (
+            absolute(str(image)) for file in found.files().values() for image in found.images.get(file, {}).values()
+        )
+        if outside := next((image for image in images if not is_mounted(image)), None):
+            job.refuse_unless_dry_run(
+                f"{found.key}: its picture {outside} is on no volume of the pods. Copy the pictures to a volume or to "
+                "S3, and name that folder with recipes.data.image_folder."
+            )
 
 
 def _check_storage(job: NativeJob, cluster: K8s, outputs: str) -> None:

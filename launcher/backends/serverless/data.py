@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from launcher.data.files.limits import BadRecord
 from launcher.data.files.sources import list_files, sources_of
 from launcher.data.formats.conversations import Conversation
 from launcher.data.formats.items import TextChunk
@@ -51,11 +52,15 @@ def _with_bare_number(prompt: Prompt) -> Prompt:
     return replace(prompt, ground_truth=number)
 
 
+def _refuse_image(*_: object) -> str:
+    raise BadRecord("pictures are not supported with cluster=serverless. Use cluster=sm_jobs")
+
+
 def convert_split(config: Config, split: str, *, preset_reward: str | None) -> str:
     files = list_files(config, split).files
     technique = config.recipes.technique.name
     lines = []
-    reader = DataReader(files, ReadSettings.of(config, split, len(files)))
+    reader = DataReader(files, ReadSettings.of(config, split, len(files)), add_image=_refuse_image)
     for origin, item in reader:
         if isinstance(item, TextChunk | TokenizedRecord):
             raise Refusal(f"{origin.describe(files)}: the service trains on conversations, not on raw text or tokens.")

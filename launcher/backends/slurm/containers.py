@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from launcher.backends.inputs import is_within, local_inputs, warn_of_missing_inputs
+from launcher.backends.inputs import image_folders, is_within, local_inputs, warn_of_missing_inputs
 from launcher.backends.job import NativeJob
 from launcher.recipe.schema.base import exists
 from launcher.recipe.schema.clusters import Slurm
@@ -76,7 +76,7 @@ def output_folders(job: NativeJob) -> list[str]:
 def _mounts(job: NativeJob, cluster: Slurm) -> list[str]:
     """Return the user's mounts, and whatever else the job reads or writes on this machine's disks."""
     mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in cluster.container_mounts]
-    inputs = [str(found.root) for found in local_inputs(job.config)]
+    inputs = [str(found.root) for found in local_inputs(job.config)] + image_folders(job.config)
     if run_folder := job.config.recipes.evaluation.held_out_by:
         inputs.append(run_folder)
     for path in (str(job.folder.path), *output_folders(job), *inputs):

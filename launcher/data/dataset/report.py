@@ -11,14 +11,17 @@ from numpy.typing import NDArray
 
 from launcher.data.dataset.mixing import MixedSource
 from launcher.data.dataset.splits import Split
-from launcher.data.examples import Example, TokenSequence
+from launcher.data.examples import Example, ImageProfile, ImageSpan, TokenSequence
 from launcher.data.formats.stats import NoteKind
+from launcher.data.images.store import image_size
+from launcher.data.images.thumbnails import thumbnail_url
 from launcher.data.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _SAMPLES = 3
 _HISTOGRAM_BARS = 10
+_THUMBNAILS = 8  # Of one sample.
 
 
 def _histogram(lengths: NDArray[np.int64]) -> list[dict[str, int]]:
@@ -31,12 +34,28 @@ def _histogram(lengths: NDArray[np.int64]) -> list[dict[str, int]]:
     ]
 
 
+def _decode(sequence: TokenSequence, end: int, tokenizer: Tokenizer) -> str:
+    """Decode a sequence's first tokens, with a few words in the place of each picture's."""
+    ids = sequence.ids[:end].tolist()
+    text = ""
+    position = 0
+    for span in sequence.images:
+        if span.stop <= end:
+            text += f"{tokenizer.decode(ids[position : span.start])}[picture: {span.stop - span.start:,} tokens]"
+            position = span.stop
+    return text + tokenizer.decode(ids[position:])
+
+
+def _describe_image(span: ImageSpan) -> dict[str, Any]:
+    width, height = image_size(span.digest)
+    return {"width": width, "height": height, "tokens": span.stop - span.start, "thumbnail": thumbnail_url(span.digest)}
+
+
 def _decode_sequence(sequence: TokenSequence, tokenizer: Tokenizer) -> dict[str, Any]:
     """Decode a sequence, and split its text into parts wherever the loss mask changes."""
-    ids = sequence.ids.tolist()
-    text = tokenizer.decode(ids)
-    ends = [*np.flatnonzero(np.diff(sequence.loss_mask)) + 1, len(ids)]
-    cuts = [len(tokenizer.decode(ids[:end])) for end in ends]  # A part decoded alone may lose its leading space.
+    text = _decode(sequence, len(sequence.ids), tokenizer)
+    ends = [*np.flatnonzero(np.diff(sequence.loss_mask)) + 1, len(sequence.ids)]
+    cuts = [len(_decode(sequence, end, tokenizer)) for end in ends]  # A part decoded alone may lose its leading space.
     parts = [
         {"text": text[start:stop], "trained": bool(sequence.loss_mask[end - 1])}
         for (start, stop), end in zip(pairwise([0, *cuts]), ends, strict=True)
@@ -52,10 +71,25 @@ def _decode_example(example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
     sample = {"origin": example.origin, **_decode_sequence(example.sequences[0], tokenizer)}
     if len(example.sequences) > 1:
         sample["rejected"] = _decode_sequence(example.sequences[1], tokenizer)
+    if spans := list(dict.fromkeys(span for sequence in example.sequences for span in sequence.images)):
+        sample["images"] = list(map(_describe_image, spans[:_THUMBNAILS]))
     return sample
 
 
-def _counts(split: Split) -> dict[str, int]:
+def _sample_indices(split: Split) -> list[int]:
+    """Return the first examples. If the data has pictures, the first example that has one comes first."""
+    with_image = split.examples.image_table["example"][:1].tolist()
+    return list(dict.fromkeys([*with_image, *range(min(_SAMPLES, len(split.examples)))]))[:_SAMPLES]
+
+
+def describe_images(images: dict[str, int]) -> str:
+    """Describe the report's `images` in one line."""
+    line = "{count:,} ({distinct:,} distinct) in {examples:,} examples; {tokens:,} tokens, at most {max_tokens:,} each"
+    return line.format(**images)
+
+
+def _counts(split: Split) -> dict[str, Any]:
+    images = ImageProfile.of(split.examples)
     return {
         "records": split.stats.records or len(split.examples),
         "examples": len(split.examples),
@@ -64,6 +98,7 @@ def _counts(split: Split) -> dict[str, int]:
         "tokens": int(split.examples.lengths.sum()),
         "trained_tokens": int(split.examples.label_counts.sum()),
         "lost_trained_tokens": split.stats.lost_labels,
+        **({"images": asdict(images)} if images else {}),
     }
 
 
@@ -148,6 +183,8 @@ class DataReport:
             line += f", {len(self.val.examples):,} validation examples"
         scope = f" in a sample of {self.train.fraction_read:.1%}" if self.train.fraction_read < 1 else ""
         logger.info("Data (%s)%s: %s", self.format, scope, line)
+        if images := ImageProfile.of(self.train.examples):
+            logger.info("Images%s: %s", scope, describe_images(asdict(images)))
         for source in self.sources:
             logger.info("  %s: %s", source.source, describe_source(asdict(source)))
         for note in self.notes:
@@ -170,5 +207,5 @@ class DataReport:
             "histogram": _histogram(examples.lengths),
             "notes": self.notes,
             "warnings": self.warnings,
-            "samples": [_decode_example(examples[index], tokenizer) for index in range(min(_SAMPLES, len(examples)))],
+            "samples": [_decode_example(examples[index], tokenizer) for index in _sample_indices(self.train)],
         }

@@ -1,8 +1,8 @@
 """Load one split of the data, tokenized, from the cache or from its files, and check the result."""
 
 import logging
+from collections import deque
 from dataclasses import asdict, dataclass, replace
-from functools import cache
 from itertools import accumulate, pairwise
 from math import ceil, inf
 from pathlib import Path
@@ -10,15 +10,19 @@ from typing import cast
 
 import numpy as np
 
-from launcher.data.cache import content_hash, entry_path, get_or_build_checked, stable_hash
+from launcher.data.cache import code_version, content_hash, entry_path, get_or_build_checked, stable_hash
 from launcher.data.dataset.building import build_dataset
+from launcher.data.dataset.image_scan import ImageScan
 from launcher.data.dataset.memmap import ConcatDataset, MemmapDataset, StoredDataset
+from launcher.data.examples import image_digests
 from launcher.data.files.listing import SUFFIXES, Listing, split_key, split_named_in, suffix_of
 from launcher.data.files.records import is_larger_than
 from launcher.data.formats.reader import DataReader
 from launcher.data.formats.settings import ReadSettings
 from launcher.data.formats.stats import DataStats, Note, NoteKind
+from launcher.data.images.store import image_path
 from launcher.data.model.config import context_window, position_limit, text_config
+from launcher.data.tokenization.images import load_image_processor
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
 from launcher.support.errors import Refusal
@@ -26,17 +30,11 @@ from launcher.support.files import read_json, write_json
 
 logger = logging.getLogger(__name__)
 
-_PACKAGE = Path(__file__).parents[1]
 _STATS_FILE = "stats.json"
 _MAX_FILES_SAMPLED = 16
 _MIN_BYTES_ANNOUNCED = 16 * 2**20
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _EXPLAINS_LOSS = (NoteKind.TOO_LONG, NoteKind.DROPPED, NoteKind.UNUSED_COLUMNS)
-
-
-@cache
-def _code_version(package: Path) -> str:
-    """Hash all of a package's modules and templates, so that no cache entry outlives a change to them."""
-    return stable_hash([content_hash(path) for path in sorted([*package.rglob("*.py"), *package.rglob("*.jinja")])])
 
 
 def _split_in_name(file_name: str) -> str | None:
@@ -77,7 +75,10 @@ class Split:
         notes = self.stats.located_notes(files)
         if self.length_warning:
             notes.append(Note(self.length_warning))
-        if skipped := self.listing.skipped:
+        skipped = self.listing.skipped
+        if skipped and len(self.examples.image_table):
+            skipped = [name for name in skipped if suffix_of(name) not in _IMAGE_SUFFIXES]
+        if skipped:
             readable = next((name for name in skipped if suffix_of(name) in SUFFIXES), None)
             why = f"{readable} is read only if it is named by itself" if readable else "Their type is not supported"
             notes.append(Note(f"{len(skipped):,} file(s) were skipped, first {skipped[0]}. {why}."))
@@ -115,11 +116,16 @@ class SplitLoader:
             loaders.append(replace(self, listing=listing, settings=replace(self.settings, limit=limit)))
         return loaders
 
+    def images(self) -> ImageScan | None:
+        return ImageScan.of(self.listing.files, self.settings)
+
     def cache_entry(self, tokenizer: TokenizerFiles) -> Path:
         files = [(content_hash(file.fetch()), suffix_of(file.name)) for file in self.listing.files]
         # Techniques that read the data in the same way share an entry.
         settings = asdict(self.settings) | {"columns": self.settings.columns.model_dump(), "technique": None}
-        key = stable_hash(_code_version(_PACKAGE), files, settings, tokenizer.files_key, tokenizer.custom_template)
+        key = stable_hash(code_version(), files, settings, tokenizer.files_key, tokenizer.custom_template)
+        if images := self.images():
+            key = stable_hash(key, load_image_processor(tokenizer).key, images.fingerprint)
         return entry_path("examples", key)
 
     def load(self, tokenizer: TokenizerFiles) -> Split:
@@ -130,6 +136,8 @@ class SplitLoader:
         def build(folder: Path) -> None:
             if not self.settings.limit and is_larger_than(self.listing.files, _MIN_BYTES_ANNOUNCED):
                 logger.info("Tokenizing the data (%s MiB on disk), once.", f"{self.listing.size_bytes / 2**20:,.1f}")
+            if images := self.images():
+                images.add_all()
             reader = DataReader(self.listing.files, self.settings)
             build_dataset(folder, reader, tokenizer)
             reader.require_valid(self.name)
@@ -138,6 +146,10 @@ class SplitLoader:
         folder = get_or_build_checked(self.cache_entry(tokenizer), build)
         stats = DataStats.from_json(read_json(folder / _STATS_FILE) or {})
         examples = MemmapDataset.open(folder, self.listing.files)
+        if not all(image_path(digest).is_file() for digest in image_digests(examples)):  # Someone has made room.
+            reader = DataReader(self.listing.files, self.settings)
+            deque(reader, maxlen=0)
+            reader.stats.require_no_problems()
         return self._checked(Split(self.name, self.listing, examples, stats), tokenizer)
 
     def sample_reader(self, sample_bytes: int) -> DataReader:
@@ -184,6 +196,8 @@ class SplitLoader:
             fix = "Raise recipes.data.max_length"
             if split.stats.longest > self.settings.max_length:
                 fix += f" (the longest example has {split.stats.longest:,} tokens)"
+            if self.images():
+                fix += ", or lower recipes.data.image_max_tokens"
         if len(split.examples):
             fix += ", or accept the loss with recipes.data.max_lost=1"
         listed = "".join(f"  {note.message}\n" for note in reasons)

@@ -4,8 +4,10 @@ import gzip
 import io
 import zlib
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import IO, Any
 
 from launcher.data.files.arrow_reader import ArrowReader
@@ -57,6 +59,13 @@ def _table_reader(binary: io.BufferedIOBase, suffix: str) -> type[TableReader] |
             raise BadRecord(f"this is {description}")
     by_content = next((reader for reader in _TABLE_READERS if first_bytes.startswith(reader.magic)), None)
     return by_content or next((reader for reader in _TABLE_READERS if reader.suffix == suffix), None)
+
+
+@contextmanager
+def open_unpacked(path: Path) -> Iterator[io.BufferedIOBase]:
+    """Open a file, through gzip if it is compressed."""
+    with path.open("rb") as raw:
+        yield gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
 
 
 class RecordFile:
@@ -145,8 +154,7 @@ class RecordFile:
     def __iter__(self) -> Iterator[Record | Refusal]:
         path = self.file.fetch()
         try:
-            with path.open("rb") as raw:
-                binary = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
+            with open_unpacked(path) as binary:
                 for value in self._read_values(binary):
                     yield self._to_record(value)
             self.fraction_read = 1.0

@@ -13,7 +13,7 @@ from launcher.support.errors import Refusal
 from launcher.support.store import is_s3
 
 TRAINING_SPLITS = ("train", "val")
-_MAX_DOWNLOAD_BYTES = 256 * 2**20  # To a machine that only submits the job.
+MAX_DOWNLOAD_BYTES = 256 * 2**20  # To a machine that only submits the job.
 
 
 class TooLargeToDownload(OutOfReach):
@@ -91,7 +91,7 @@ def fetch_splits(config: Config, splits: Sequence[str]) -> list[Listing]:
     if remote and config.dry_run:
         raise OutOfReach(f"A dry run does not open {remote[0]}.")
     listings = [list_files(config, split) for split in splits]
-    if remote and config.cluster.type != "local" and sum(each.size_bytes for each in listings) > _MAX_DOWNLOAD_BYTES:
+    if remote and config.cluster.type != "local" and sum(each.size_bytes for each in listings) > MAX_DOWNLOAD_BYTES:
         raise TooLargeToDownload(f"{remote[0]} is too large to download here.")
     for listing in listings:
         for file in listing.files:

@@ -61,6 +61,7 @@ class RecordImages:
         self._rejected = fields.get(_REJECTED_COLUMN)
         # Whoever names the text's columns and not the pictures' trains on the text alone, unless that refers to them.
         self.is_optional = bool(mapped) and column not in fields
+        self.follows_pictures = False  # An earlier record of the file has some, so a tag without one is reported.
         self._add_image = add_image
         self._embedded: dict[ImageSource, str] = {}
         self.notes: list[Note] = []
@@ -127,7 +128,7 @@ class RecordImages:
     def place(self, turns: list[Turn], *, is_rejected: bool = False) -> list[Turn]:
         """Return the turns with a marker for each picture. `<image>` is text in an answer, and beside image parts."""
         has_parts = any(has_pending(turn["content"]) for turn in turns)
-        if not (has_parts or self._given):
+        if not (has_parts or self._given or self.follows_pictures):
             return turns
         prompts = [turn["content"] for turn in turns if turn["role"] != "assistant"]
         tags = sum(text.count(IMAGE_TAG) for text in prompts)

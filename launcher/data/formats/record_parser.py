@@ -122,6 +122,7 @@ class RecordParser:
         add_image: Callable[[ImageSource, Origin], str],
     ) -> None:
         self._add_image = add_image
+        self._has_seen_images = False
         self._image_column = mapped_image_column(settings.columns)
         self._files = files
         self._settings = settings
@@ -157,7 +158,12 @@ class RecordParser:
         return items
 
     def _images_of(self, fields: Fields, origin: Origin) -> RecordImages:
-        images = RecordImages(fields, self._image_column, self._mapped, lambda source: self._add_image(source, origin))
+        def add_image(source: ImageSource) -> str:
+            self._has_seen_images = True
+            return self._add_image(source, origin)
+
+        images = RecordImages(fields, self._image_column, self._mapped, add_image)
+        images.follows_pictures = self._has_seen_images
         images.is_optional |= self._settings.kind == "text"  # Pretraining reads only the text of a record.
         if self._image_column and self._image_column not in fields:
             self._stats.note(f"The record has no column {self._image_column}, which data.columns.images names", origin)

@@ -4,8 +4,8 @@ import hashlib
 import os
 import posixpath
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -47,6 +47,14 @@ def shipped_image_path(data_file: str, source: str) -> str:
 
 def is_local(location: str) -> bool:
     return not (is_s3(location) or is_url(location))
+
+
+@contextmanager
+def _naming(picture: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRecord as problem:
+        raise BadRecord(f"{picture}: {problem}") from None
 
 
 def _require_file(path: str) -> None:
@@ -105,7 +113,7 @@ class ImageReader:
             return "s3://" + posixpath.normpath(posixpath.join(folder.removeprefix("s3://"), path))
         return posixpath.join(folder, path)
 
-    def s3_object(self, uri: str) -> S3Object:
+    def _s3_object(self, uri: str) -> S3Object:
         """Look a picture up in a listing of its folder. One request then serves a thousand pictures."""
         bucket, key = split_uri(uri)
         folder = uri.rpartition("/")[0]
@@ -134,7 +142,7 @@ class ImageReader:
         if is_url(location):
             return _add_once(location, lambda: download(location))
         if is_s3(location):
-            return _add_once((location, self.s3_object(location).etag), lambda: self._read_s3(location))
+            return _add_once((location, self._s3_object(location).etag), lambda: self._read_s3(location))
         _require_file(location)
         try:
             return add_image(Path(location).read_bytes())
@@ -143,14 +151,24 @@ class ImageReader:
 
     def add(self, source: ImageSource, data_file: str | None = None) -> str:
         """Put a picture into the cache, and return its digest."""
-        location = None if isinstance(source, bytes) else self.locate(source, data_file)
-        try:
-            if location is None:
-                assert isinstance(source, bytes)
+        if isinstance(source, bytes):
+            with _naming("a picture in the record"):
                 return add_image(source)
-            if location not in self._digests:
+        location = self.locate(source, data_file)
+        if location not in self._digests:
+            with _naming(f"the picture {without_secrets(location)}"):
                 self._digests[location] = self._add(location)
-            return self._digests[location]
-        except BadRecord as problem:
-            name = "a picture in the record" if location is None else f"the picture {without_secrets(location)}"
-            raise BadRecord(f"{name}: {problem}") from None
+        return self._digests[location]
+
+    def version(self, source: str, data_file: str) -> str:
+        """Return a text that changes with a picture's content. On S3 it is the ETag, which needs no download."""
+        if not is_s3(location := self.locate(source, data_file)):
+            return self.add(source, data_file)
+        with _naming(f"the picture {location}"):
+            return self._s3_object(location).etag
+
+    def s3_bytes(self, source: str, data_file: str) -> int:
+        """Return a picture's size if it is on S3, and otherwise 0."""
+        location = self.locate(source, data_file)
+        with _naming(f"the picture {location}"):
+            return self._s3_object(location).size if is_s3(location) else 0
