@@ -4,7 +4,7 @@
 size_limits_billions: [0.4, 4, 35]
 billions_if_unknown: 8
 training:
-  sft:
+  sft: &supervised
     adapters: {learning_rate: [1.0e-3, 2.0e-4, 2.0e-4, 1.0e-4], global_batch_size: [16, 16, 16, 32]}
     full: {learning_rate: [1.0e-4, 2.0e-5, 1.0e-5, 5.0e-6], global_batch_size: [16, 32, 32, 64]}
   pretrain:
@@ -18,3 +18,4 @@ training:
     full: {learning_rate: [1.0e-5, 1.0e-6, 1.0e-6, 1.0e-6], global_batch_size: [8, 16, 32, 32]}
   rlaif: *reinforcement
   mtrl: *reinforcement
+  distill: *supervised

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from launcher.backends.local import require_training_packages
-from launcher.recipe.defaults.starting_model import ADAPTER, BASE, MODEL, SPECIAL_TOKENS
+from launcher.recipe.defaults.starting_model import ADAPTER, FULL_MODEL_KEYS, MODEL, SPECIAL_TOKENS
 from launcher.recipe.keys import get_key
 from launcher.recipe.saved import with_overrides
 from launcher.recipe.schema import Config
@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 def _snapshots(config: Config) -> dict[str, ModelSnapshot]:
     tree = config.model_dump()
-    return {key: snapshot for key in (MODEL, ADAPTER, BASE) if (snapshot := ModelSnapshot.at(get_key(tree, key)))}
+    keys = (MODEL, ADAPTER, *FULL_MODEL_KEYS)
+    return {key: snapshot for key in keys if (snapshot := ModelSnapshot.at(get_key(tree, key)))}
 
 
 def _write(snapshot: ModelSnapshot) -> None:

@@ -9,7 +9,9 @@ from launcher.data.model.s3 import local_adapter
 from launcher.recipe.saved import with_overrides
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.model import ADAPTER_CONFIG, Model, is_commit, is_hub_model
+from launcher.recipe.schema.techniques.base import TEACHER_PINNED_KEY
 from launcher.recipe.secrets import has_own_secret, hub_token, variable_value
+from launcher.recipe.teacher import naming_the_teacher, teacher_config
 from launcher.support.errors import Refusal
 from launcher.support.files import read_json
 
@@ -33,7 +35,15 @@ def _unknown_revision_error(model: Model) -> Refusal:
 
 
 def check_hub_access(config: Config) -> tuple[str, ...]:
-    """Refuse a model that the job's own token cannot read. Returns what could not be checked."""
+    """Refuse a model or a teacher that the job's own token cannot read. Returns what could not be checked."""
+    unchecked = _check_model_access(config)
+    if teacher := teacher_config(config):
+        with naming_the_teacher():
+            unchecked += _check_model_access(teacher)
+    return unchecked
+
+
+def _check_model_access(config: Config) -> tuple[str, ...]:
     model = config.recipes.model
     name = model.name_or_path
     is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
@@ -136,3 +146,20 @@ def with_pinned_revision(config: Config, *, continues: bool = False, earlier_com
         return config
     pinned = {"model": model.name_or_path, "requested": model.revision, "commit": commit}
     return with_overrides(config, {"recipes.model.revision": commit, "recipes.model.pinned": pinned})
+
+
+def with_pinned_teacher(config: Config, earlier: Config | None) -> Config:
+    """Pin a teacher from the Hub to a commit. A run that continues keeps that of its `earlier` config."""
+    teacher = teacher_config(config)
+    if teacher is None:
+        return config
+    earlier_teacher = teacher_config(earlier) if earlier else None
+    earlier_revision = earlier_teacher.recipes.model.revision if earlier_teacher else None
+    with naming_the_teacher():
+        teacher = with_pinned_revision(
+            teacher,
+            continues=earlier is not None,
+            earlier_commit=earlier_revision if is_commit(earlier_revision) else None,
+        )
+    pinned = teacher.recipes.model.pinned
+    return with_overrides(config, {TEACHER_PINNED_KEY: pinned.model_dump()}) if pinned else config

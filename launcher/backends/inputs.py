@@ -16,6 +16,7 @@ from launcher.recipe.schema import Config
 from launcher.recipe.schema.base import BUILTIN, absolute, exists
 from launcher.recipe.schema.data import matches
 from launcher.recipe.schema.recipe import ResolvedEvaluation
+from launcher.recipe.schema.techniques.base import TEACHER_KEY
 
 _DATA_KEYS = (
     "recipes.data.train",
@@ -23,10 +24,12 @@ _DATA_KEYS = (
     "recipes.evaluation.data",
     "recipes.evaluation.answers",
     "recipes.evaluation.base_answers",
+    "recipes.technique.kl_data",
 )
 _MAX_IMAGE_FOLDERS = 8
 _SCRIPT_KEY = "recipes.technique.entry_script"
-_TRAINING_KEYS = (*_DATA_KEYS, "recipes.model.name_or_path", "recipes.model.adapter", "recipes.model.chat_template")
+_MODEL_KEYS = ("recipes.model.name_or_path", "recipes.model.adapter", "recipes.model.chat_template", TEACHER_KEY)
+_TRAINING_KEYS = (*_DATA_KEYS, *_MODEL_KEYS)
 
 
 def is_within(path: str | Path, folder: str | Path) -> bool:

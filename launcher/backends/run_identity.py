@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.backends.hub import with_pinned_revision
+from launcher.backends.hub import with_pinned_revision, with_pinned_teacher
 from launcher.backends.job import Identity, NamedRun
 from launcher.backends.protocol import State
 from launcher.backends.registry import run_status
@@ -126,4 +126,5 @@ def with_pinned_inputs(config: Config, inputs: Fingerprints, *, continues: bool)
         pinned = folder.config().recipes.model.pinned
         earlier_commit = pinned.commit if pinned else _trained_inputs(folder).get(MODEL_COMMIT)
     config = with_pinned_revision(config, continues=continues, earlier_commit=earlier_commit)
+    config = with_pinned_teacher(config, RunFolder.of(config).config() if continues else None)
     return with_overrides(config, {"recipes.run.inputs": dict(inputs)})

@@ -22,11 +22,23 @@ from launcher.data.model.config import model_config
 from launcher.data.model.s3 import find_s3_model, local_adapter, local_model, naming_key
 from launcher.data.model.weights import weights_fingerprint
 from launcher.data.tokenization.tokenizer import tokenizer_fingerprint
-from launcher.recipe.input_changes import ADAPTER_ETAGS, DATA, DATA_ETAGS, MODEL_ETAGS, TOKENIZER, USER_FILES
+from launcher.recipe.input_changes import (
+    ADAPTER_ETAGS,
+    DATA,
+    DATA_ETAGS,
+    MODEL_ETAGS,
+    TEACHER_CONFIG,
+    TEACHER_ETAGS,
+    TEACHER_WEIGHTS,
+    TOKENIZER,
+    USER_FILES,
+)
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.base import exists
 from launcher.recipe.schema.evaluation import NO_MODEL
 from launcher.recipe.schema.model import adapter_folder, is_template_path
+from launcher.recipe.schema.techniques.base import TEACHER_KEY
+from launcher.recipe.teacher import naming_the_teacher, teacher_config
 from launcher.support.errors import Refusal
 from launcher.support.store import is_s3
 
@@ -124,6 +136,11 @@ def user_files_fingerprint(config: Config) -> str | None:
     return stable_hash([content_hash(Path(path)) for path in paths])
 
 
+def teacher_fingerprints(folder: Path) -> dict[str, str]:
+    names = {"model_weights": TEACHER_WEIGHTS, "model_config": TEACHER_CONFIG}
+    return {names[name]: value for name, value in model_fingerprints(folder).items() if name in names}
+
+
 def input_fingerprints(config: Config, model_folder: Path | None) -> dict[str, str]:
     """Return the fingerprints of the inputs that are accessible from this machine."""
     adapter = config.recipes.model.adapter
@@ -136,5 +153,9 @@ def input_fingerprints(config: Config, model_folder: Path | None) -> dict[str, s
     if loads_a_model(config):
         found[MODEL_ETAGS] = _s3_etags("recipes.model.name_or_path", config.recipes.model.name_or_path)
         found[ADAPTER_ETAGS] = _s3_etags("recipes.model.adapter", adapter)
+    if teacher := teacher_config(config):
+        found[TEACHER_ETAGS] = _s3_etags(TEACHER_KEY, teacher.recipes.model.name_or_path)
+        with naming_the_teacher():
+            found |= teacher_fingerprints(folder) if (folder := local_model_folder(teacher)) else {}
     inputs = {name: value for name, value in found.items() if value}
     return inputs | (model_fingerprints(model_folder) if model_folder else {})

@@ -41,6 +41,10 @@ def check_before_launch(config: Config, *, launching: bool = False, is_new_run: 
     if starts_here and evaluation and evaluation.settings.benchmarks and not find_spec("lm_eval"):
         raise Refusal("recipes.evaluation.benchmarks needs lm-evaluation-harness: `pip install '.[eval]'`.")
     listings = _fetch_if_accessible(config, job_splits(config), starts_here=starts_here)
+    if config.recipes.technique.compute_profile().teacher and (listings or (launching and not config.dry_run)):
+        from launcher.data.model.teacher import check_teacher
+
+        check_teacher(config, starts_here=starts_here)
     if not listings:
         return None
     from launcher.data.checking import check_evaluation_data, check_training_data

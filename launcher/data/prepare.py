@@ -10,6 +10,7 @@ from launcher.data.dataset.mixing import mix
 from launcher.data.dataset.report import DataReport
 from launcher.data.dataset.splits import Split, SplitLoader
 from launcher.data.examples import Dataset
+from launcher.data.extra_data import load_extra_data
 from launcher.data.files.listing import Listing
 from launcher.data.files.sources import TRAINING_SPLITS, evaluated_splits, list_files, sources_of
 from launcher.data.formats.settings import ReadSettings
@@ -29,6 +30,7 @@ class PreparedData:
 
     train: Dataset
     val: Dataset | None
+    extra: Dataset | None = None  # The technique's `extra_data`.
 
 
 def prepare(config: Config, *, log_report: bool = False, is_new_run: bool = False) -> PreparedData:
@@ -38,7 +40,10 @@ def prepare(config: Config, *, log_report: bool = False, is_new_run: bool = Fals
         report.require_nothing_left_out()
     if log_report:
         report.log()
-    return PreparedData(report.train.examples, report.val.examples if report.val else None)
+    extra = None
+    if extra_data := config.recipes.technique.compute_profile().extra_data:
+        extra = load_extra_data(config, list_files(config, extra_data.key), log_report=log_report)
+    return PreparedData(report.train.examples, report.val.examples if report.val else None, extra)
 
 
 def examine(config: Config) -> DataReport:

@@ -13,6 +13,7 @@ from launcher.planning.model.lookup import shape_for, stored_config
 from launcher.planning.model.shape import Attention, CannotEstimate, ModelShape
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.optimizations import Optimization
+from launcher.recipe.teacher import teacher_config
 from launcher.support.errors import Refusal
 
 _NOT_PACKED = "it needs packed attention, which this architecture does not have"
@@ -80,6 +81,13 @@ def _architecture_obstacle(config: Config) -> str | None:
     return None if architecture.packs else _NOT_PACKED
 
 
+def _teacher_obstacle(teacher: Config, degree: int) -> str | None:
+    try:
+        return model_obstacle(shape_for(teacher), degree)
+    except CannotEstimate:
+        return _architecture_obstacle(teacher)
+
+
 def _obstacle(config: Config, shape: ModelShape | None, ranks: int, degree: int) -> str | None:
     if degree == 1:
         return None
@@ -91,6 +99,8 @@ def _obstacle(config: Config, shape: ModelShape | None, ranks: int, degree: int)
             return f"recipes.training.disabled_optimizations has {needed}"
     if reason := model_obstacle(shape, degree) if shape else _architecture_obstacle(config):
         return reason
+    if (teacher := teacher_config(config)) and (reason := _teacher_obstacle(teacher, degree)):
+        return f"for the teacher, {reason}"
     if ranks % degree:
         return f"it does not divide the {ranks} process(es) that train"
     return None

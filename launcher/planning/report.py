@@ -26,6 +26,7 @@ from launcher.recipe.schema.base import as_list
 from launcher.recipe.schema.recipe import ResolvedEvaluation, recovers_in_memory, replica_count
 from launcher.recipe.schema.techniques.grpo import VLLM_CHOICE_KEY, VLLM_KEY
 from launcher.support.logs import redact
+from launcher.support.text import format_count
 
 _BY_BLOCKS = "The model is gathered block by block for every generated token, which is slow."
 _ANSWER_LENGTH = f"are assumed to reach {FAST.answer_share:.0%} to {SLOW.answer_share:.0%} of their limit."
@@ -227,6 +228,9 @@ def _workload_assumptions(assessment: Assessment, job: JobProfile) -> Iterator[s
         yield f"{state}, so every example is assumed to have {work.max_length:,} tokens."
     for name in recipe.technique.compute_profile().extra_models:
         yield f"The job also loads {name}, whose memory is not counted."
+    if job.reference and job.reference.is_second_model:
+        size = format_count(job.reference.shape.parameters)
+        yield f"Memory and time include a frozen second model of {size} parameters."
     if work.shared_tokens and job.shape.packs:
         groups = assessment.plan.data_parallel(assessment.machines.ranks)
         _, with_sharing = work.busiest_rank(groups, assessment.plan.micro_batch_tokens)

@@ -21,7 +21,7 @@ from launcher.planning.vllm_sizing import server_tensor_parallel, size_vllm
 from launcher.recipe.schema import Config, Recipe
 from launcher.recipe.schema.recipe import recovers_in_memory
 from launcher.recipe.schema.techniques.base import RolloutProfile
-from launcher.recipe.schema.techniques.grpo import DEFAULT_VLLM_MEMORY_SHARE
+from launcher.recipe.schema.techniques.rollouts import DEFAULT_VLLM_MEMORY_SHARE
 from launcher.support.errors import Refusal
 
 if TYPE_CHECKING:

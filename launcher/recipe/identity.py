@@ -89,7 +89,8 @@ def identity(recipe: Recipe, data_fingerprint: str | None) -> dict[str, Any]:
     settings = {key: value for key, value in settings.items() if not key.startswith(ignored)}
     _replace_paths_by_hashes(settings, recipe)
     if data_fingerprint is not None:
-        for key in _DATA_KEYS:
+        extra_data = recipe.technique.compute_profile().extra_data
+        for key in (*_DATA_KEYS, extra_data.key) if extra_data else _DATA_KEYS:
             settings.pop(f"recipes.{key}", None)
         settings[FINGERPRINT] = data_fingerprint
     return settings

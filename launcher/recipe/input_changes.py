@@ -9,8 +9,12 @@ DATA_ETAGS = "data_etags"
 ADAPTER_ETAGS = "adapter_etags"
 MODEL_COMMIT = "model_commit"
 MODEL_ETAGS = "model_etags"
+TEACHER_CONFIG = "teacher_config"
+TEACHER_ETAGS = "teacher_etags"
+TEACHER_WEIGHTS = "teacher_weights"
 TOKENIZER = "tokenizer"
 USER_FILES = "user_files"
+_ETAGS_OF = {DATA: DATA_ETAGS, "model_weights": MODEL_ETAGS, "adapter": ADAPTER_ETAGS, TEACHER_WEIGHTS: TEACHER_ETAGS}
 _DESCRIPTIONS = {
     DATA: "the data",
     DATA_ETAGS: "the remote data (its ETags)",
@@ -20,6 +24,9 @@ _DESCRIPTIONS = {
     TOKENIZER: "the tokenizer or the chat template of recipes.model.name_or_path",
     "adapter": "the weights of recipes.model.adapter",
     ADAPTER_ETAGS: "the weights of recipes.model.adapter on S3 (their ETags)",
+    TEACHER_WEIGHTS: "the weights of recipes.technique.teacher",
+    TEACHER_ETAGS: "the weights of recipes.technique.teacher on S3 (their ETags)",
+    TEACHER_CONFIG: "the config.json of recipes.technique.teacher",
     USER_FILES: "a chat template, reward, tool, callback or rubric file that the recipe names",
 }
 
@@ -27,7 +34,7 @@ _DESCRIPTIONS = {
 def changed_inputs(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """List the inputs that differ, among those that both sides could fingerprint."""
     compared = earlier.keys() & now.keys()
-    for content, etags in ((DATA, DATA_ETAGS), ("model_weights", MODEL_ETAGS), ("adapter", ADAPTER_ETAGS)):
+    for content, etags in _ETAGS_OF.items():
         if content in compared:  # The same content gets another ETag when it is uploaded in other parts.
             compared -= {etags}
     if MODEL_COMMIT in compared and earlier[MODEL_COMMIT] == now[MODEL_COMMIT]:

@@ -43,7 +43,7 @@ def read_saved(path: Path) -> Config:
         )
     technique = get_key(tree, "recipes.technique")
     # A saved recipe lists every key of the release that wrote it.
-    if isinstance(technique, dict) and "vllm_url" in technique and "importance_correction" not in technique:
+    if isinstance(technique, dict) and "clip_low" in technique and "importance_correction" not in technique:
         set_key(tree, BEGAN_UNCORRECTED_KEY, True)
     return _validate(tree, inline_secrets=extract_secrets(tree))
 

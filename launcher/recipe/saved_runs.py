@@ -34,6 +34,7 @@ _TENSORBOARD = "recipes.exp_manager.tensorboard"
 _FILE_KEYS = (
     *("recipes.data.train", "recipes.data.val", "recipes.evaluation.data", "recipes.model.chat_template"),
     *("recipes.training.callbacks", "recipes.technique.rewards", "recipes.evaluation.metrics"),
+    "recipes.technique.kl_data",
 )
 _KEPT_FOR_EVALUATION = (
     *("run.seed", "model.dtype", "model.hf_access_token", "evaluation", "trainer.num_nodes", "trainer.devices"),

@@ -31,6 +31,7 @@ _SECTIONS = ("technique", "tuning", "training")
 _OTHER_SETTINGS = (
     *("technique.name", "technique.loss", "technique.rewards", "technique.reward_weights", "tuning.method"),
     *("tuning.target_modules", "tuning.modules_to_save", "training.schedule", "data.max_length", "run.seed"),
+    *("technique.teacher", "technique.divergence"),
 )
 Rows = list[list[Any]]
 
@@ -110,6 +111,8 @@ def _settings(config: Config) -> str:
         is_number = isinstance(value, int | float) and key.partition(".")[0] in _SECTIONS
         if key == "technique.rewards" and value:
             value = ["AWS Lambda" if reward.startswith("arn:") else without_folders(reward) for reward in value]
+        if key == "technique.teacher":
+            value = without_folders(value)
         if (is_number or key in _OTHER_SETTINGS) and key not in unused and value not in (None, []):
             rows.append([key, value])
     return _table(["Setting", "Value"], rows)

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 _LINE = re.compile(r"\bstep (\d+)/(\d+) \| (loss .*)")
-_OPTIONAL_METRICS = ("reward", "accuracy", "val_loss", "val_reward", "val_accuracy")
+_OPTIONAL_METRICS = ("reward", "accuracy", "val_loss", "val_kl", "val_reward", "val_accuracy")
 _TIME_LEFT = re.compile(r"(?:(\d+) days?, )?(\d+):(\d\d):(\d\d) left")
 STEPS_TO_AVERAGE = 50
 

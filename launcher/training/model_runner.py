@@ -34,7 +34,7 @@ from launcher.training.model.source import ModelSource
 from launcher.training.model.structure import in_backward_order
 from launcher.training.model.untrained_tokens import requested_token_ids
 from launcher.training.model.wrapper import LossFunction
-from launcher.training.objectives.base import NextTokenLoss, Objective
+from launcher.training.objectives.base import NextTokenLoss, Objective, ObjectiveHooks
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +67,11 @@ class _RunOptions:
     share_prefixes: bool = False
     reduce_gradients: bool = False
     optimizations: Collection[Optimization] | None = None  # In place of the model's own.
+    hooks: ObjectiveHooks | None = None
+
+
+def _hooks_of(objective: Objective) -> ObjectiveHooks | None:
+    return objective if isinstance(objective, ObjectiveHooks) else None
 
 
 class ModelRunner:
@@ -146,7 +151,7 @@ class ModelRunner:
         """Return the loss of these examples, in eval mode and with no gradient."""
         return self._run(dataset, indices, objective or NextTokenLoss(), backward=False, interruptible=True)
 
-    def probe_memory(self, dataset: Dataset, batch_size: int) -> None:
+    def probe_memory(self, dataset: Dataset, batch_size: int, objective: Objective | None = None) -> None:
         """Run the largest micro-batch of the run now, so that an out-of-memory error comes before step 1.
 
         It runs twice, so that the gradients are in memory too. It shares no prefix, so that it has the most tokens.
@@ -160,7 +165,9 @@ class ModelRunner:
             largest = largest_micro_batch(dataset.lengths, batch_size, ranks, self.max_tokens)
             return [[largest] * ranks] * 2
 
-        self._accumulate(dataset, assign, _RunOptions(NextTokenLoss().loss, denominator=1.0, backward=True))
+        objective = objective or NextTokenLoss()
+        options = _RunOptions(objective.loss, denominator=1.0, backward=True, hooks=_hooks_of(objective))
+        self._accumulate(dataset, assign, options)
         self.model.zero_grad()
 
     def try_micro_batch(
@@ -222,6 +229,7 @@ class ModelRunner:
             interruptible,
             share_prefixes=share,
             reduce_gradients=reduce_gradients and self._can_overlap,
+            hooks=_hooks_of(objective),
         )
         return self._accumulate(dataset, assign, options)
 
@@ -232,6 +240,8 @@ class ModelRunner:
             self._drop_unreduced_gradients(options)
             if options.backward:
                 self.reducer.reset()
+            if options.hooks:
+                options.hooks.begin_attempt()
             try:
                 loss = self._try_accumulate(dataset, assign(), options)
             finally:
@@ -293,7 +303,8 @@ class ModelRunner:
             self._mixed_precision(),
             self._offloading(),
         ):
-            loss: torch.Tensor = self.model(batch, options.loss if examples else zero_loss) / options.denominator
+            with options.hooks.around_forward(batch) if options.hooks else nullcontext():
+                loss: torch.Tensor = self.model(batch, options.loss if examples else zero_loss) / options.denominator
             if options.backward:
                 loss.backward()
             else:

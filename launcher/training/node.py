@@ -79,6 +79,7 @@ def _prepare_inputs(config: Config, phase: Phase) -> None:
     phase.name = "fetching the model"
     source = import_without_gc("launcher.training.model.source").ModelSource(config)
     logger.debug("Weights: %s", source.weight_files)
+    import_without_gc("launcher.training.model.teacher_files").download_teacher(config)
 
 
 def _run_script(

@@ -14,7 +14,7 @@ from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.compose import load
 from launcher.training.generation.generator import Completion
 from launcher.training.objectives.base import ListDataset
-from launcher.training.rollouts import collector
+from launcher.training.rollouts import collector, sampler
 from launcher.training.user_code import pool
 from tests.support.helpers import wait_until
 
@@ -106,7 +106,7 @@ def collecting(grpo, tmp_path, calls, monkeypatch):
         own = (f"recipes.technique.{each}".replace("FOLDER", str(tmp_path)) for each in settings)
         config = load([*grpo, f"technique={technique}", *own])
         generator = Scripted(load_template(TokenizerFiles.of(config)).tokenizer, answer, overlaps_training)
-        monkeypatch.setattr(collector, "_create_generator", lambda *_: generator)
+        monkeypatch.setattr(sampler, "_create_generator", lambda *_: generator)
         data, schedule = SimpleNamespace(train=prompts, val=None), SimpleNamespace(total_steps=1)
         context = SimpleNamespace(config=config, mesh=mesh, data=data, schedule=schedule)
         runner = SimpleNamespace(source=SimpleNamespace(stop_token_ids=list))

@@ -47,6 +47,8 @@ def split_named_in(name: str) -> str | None:
 
 def splits_wanted(split: str) -> list[str]:
     """Return the splits of a dataset that can serve as one of the job's, the best first."""
+    if split.startswith("technique."):  # More data to train on.
+        return ["train"]
     return {"train": ["train"], "val": ["val", "test"]}.get(split, ["test", "val"])
 
 

@@ -59,6 +59,8 @@ def job_splits(config: Config) -> Sequence[str]:
     technique = config.recipes.technique
     if technique.job_kind == "evaluate":
         return evaluated_splits(config)
+    if extra_data := technique.compute_profile().extra_data:
+        return (*TRAINING_SPLITS, extra_data.key)
     return () if technique.data_kind == "none" else TRAINING_SPLITS
 
 

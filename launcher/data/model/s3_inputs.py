@@ -14,6 +14,7 @@ from launcher.recipe.saved import with_overrides
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.model import ADAPTER_CONFIG
 from launcher.recipe.schema.recipe import ResolvedEvaluation
+from launcher.recipe.schema.techniques.base import TEACHER_KEY
 from launcher.support.store import is_s3
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ def s3_models(config: Config) -> dict[str, str]:
     if recipe.technique.job_kind == "script":
         return {}
     named = {_MODEL: recipe.model.name_or_path, _ADAPTER: recipe.model.adapter}
+    if teacher := recipe.technique.compute_profile().teacher:
+        named[TEACHER_KEY] = teacher.name_or_path
     if ResolvedEvaluation(recipe):
         named[_BASE] = recipe.evaluation.base
     return {key: uri for key, uri in named.items() if uri and is_s3(uri)}

@@ -116,6 +116,8 @@ def _host_gib(
     saving = min(machines.devices, plan.shard_size) * checkpoint * (1 if plan.cpu_offload else _PINNED_ROUNDING)
     offloaded += offloaded_bytes(job, machines, plan) * _PINNED_ROUNDING
     offloaded += memory.offloaded_activations
+    if job.reference:
+        offloaded += job.reference.offloaded_bytes(plan) * _PINNED_ROUNDING
     return machines.devices * (GPU_PROCESS_GIB + (offloaded + copies) / GIB) + max(loading, saving) / GIB
 
 

@@ -118,6 +118,9 @@ class MemoryModel:
             state = state._replace(gradients=total.trainable * FLOAT32)
         # What stays on the device between micro-batches.
         self._resident = state.plus(weights=total.unsharded_bytes, activations=CUBLAS_WORKSPACE_BYTES if on_gpu else 0)
+        self._reference = job.reference
+        if job.reference:
+            self._resident = self._resident.plus(weights=job.reference.resident_bytes(plan, on_gpu=on_gpu))
         self._gathered_root = self._gathered(self._weights.root)
         # Blocks that are not checkpointed keep their compute copies through a step.
         self._kept_copies = sum(map(self._compute_copies, self._weights.blocks[self._checkpointed :]))
@@ -206,6 +209,31 @@ class MemoryModel:
             return
         copies = 3 if self._shape.soft_cap else 2
         yield Snapshot(held.plus(logits=copies * logits * FLOAT32), all_gather, self._gaps_below_logits(logits))
+
+    def _with_reference(self, through_the_loss: list[Snapshot]) -> list[Snapshot]:
+        """Add a frozen model's forward pass. Its hidden states and its LM head then stay until the loss is computed."""
+        reference = self._reference
+        if reference is None:
+            return through_the_loss
+        batch = self._batch
+        root = reference.gathered_root_bytes(self._plan)
+        block = reference.gathered_block_bytes(self._plan)
+        all_gather = max(2 * block, block + root) if self._plan.shard_size > 1 else 0
+        forward = self._resident.plus(
+            weights=self._kept_copies,
+            activations=reference.forward_bytes(batch),
+            communication=(root or self._gathered_root) + block + all_gather,
+        )
+        labels = batch.tokens * min(1.0, 2 * self._work.label_share)
+        hidden = labels * reference.shape.hidden_size * batch.compute_bytes
+        logits = min(labels, self._plan.logit_chunk_tokens) * reference.shape.vocab_size * batch.compute_bytes
+        found = [Snapshot(forward, all_gather)]
+        for each in through_the_loss:
+            held = each.tensors.plus(
+                activations=hidden, communication=root, logits=logits if each.tensors.logits else 0
+            )
+            found.append(each._replace(tensors=held))
+        return found
 
     def _gaps_below_logits(self, logits: float) -> float:
         """Return the free space that is too small for a chunk of this many logits in float32.
@@ -316,7 +344,7 @@ class MemoryModel:
         found = []
         if self._plan.sharded:
             found = [Snapshot(Tensors(weights=self._resident.weights + self.largest_read)), *self._sharded_forward()]
-        found += [*self._loss(), *self._backward()]
+        found = [*self._with_reference([*found, *self._loss()]), *self._backward()]
         if self._ranks > self._plan.shard_size and not self._batch.on_gpu:  # gloo copies a bucket, and NCCL does not.
             bucket = min(ALL_REDUCE_BUCKET_ELEMENTS * FLOAT32, self._resident.gradients)
             found.append(Snapshot(self._resident.plus(communication=bucket)))
@@ -336,6 +364,10 @@ class MemoryModel:
             pools = self._sharded_gradients
         if plan.shard_size > 1:
             pools += _all_gather_pool(self._shape, self._tuning, plan.compute_bytes, plan.shard_size, plan.cpu_offload)
+        if plan.shard_size > 1 and (frozen := self._reference) and frozen.is_second_model:  # It has its own streams.
+            pools += _all_gather_pool(
+                frozen.shape, frozen.tuning, plan.compute_bytes, plan.shard_size, plan.cpu_offload
+            )
         return pools
 
     def reserved(self) -> float:

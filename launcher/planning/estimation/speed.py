@@ -188,7 +188,20 @@ class SpeedModel:
         Under context parallelism, `tokens` are those of its whole group.
         """
         labels = math.ceil(self._work.batch_size / self._groups) * self._work.mean_length * self._work.label_share
-        return self._kernel_seconds(self._forward, micro_batches, tokens, labels)
+        length = fmean(self._work.length_quantiles or [self._work.mean_length])
+        reference = self._reference_seconds(length, micro_batches, tokens, labels)
+        return self._kernel_seconds(self._forward, micro_batches, tokens, labels) + reference
+
+    def _reference_seconds(self, length: float, micro_batches: int, tokens: float, labels: float) -> float:
+        """Return the time of a frozen model's forward passes, over sequences of this length."""
+        reference = self._job.reference
+        if reference is None:
+            return 0
+        own_tokens = tokens / self._plan.context_parallel + micro_batches * _OVERHEAD_TOKENS
+        if not self._machines.on_gpu:
+            return own_tokens * reference.flops_per_token(length, labels / tokens) / self._flops_per_second
+        seconds = reference.gpu_seconds(self._gpu, length, labels / tokens, own_tokens, micro_batches)
+        return seconds / self._scenario.kernel_share
 
     def _kernel_seconds(self, cost: ForwardCost, micro_batches: int, tokens: float, labels: float) -> float:
         head_passes = (3 if self._job.tuning.trains_in_full(LM_HEAD) else 2) + self._work.reference_forwards
@@ -247,6 +260,7 @@ class SpeedModel:
     def example_seconds(self, length: float) -> float:
         """Return the time of a micro-batch that holds one example of this length, without FSDP's communication."""
         compute = self._kernel_seconds(self._forward_cost([length]), 1, length, length * self._work.label_share)
+        compute += self._reference_seconds(length, 1, length, length * self._work.label_share)
         return compute + self._all_to_all_seconds(length) + self._exposed_offload(length, compute)
 
     def long_context_shares(self) -> LongContextTime:
@@ -284,6 +298,10 @@ class SpeedModel:
         gradients = self._weights.trainable * FLOAT32
         gathers = micro_batches * (2 + self._work.reference_forwards)
         exchanged = gathers * self._weights.gathered_bytes(plan.compute_bytes)
+        frozen = 0.0
+        if reference := self._job.reference:
+            frozen = micro_batches * reference.token_share * reference.weights(plan).total.stored_bytes
+        exchanged += frozen
         exchanged += gradients if plan.reduce_once else micro_batches * gradients
         fsdp = self._transfer_seconds(exchanged * (1 - 1 / shards), self._link_gb_s(shards))
         replicas = machines.ranks / shards
@@ -291,7 +309,7 @@ class SpeedModel:
         all_reduce = self._transfer_seconds(all_reduced, self._link_gb_s(machines.ranks))
         update = self._exposed_all_reduce(all_reduce, last_backward=compute / micro_batches / 2)
         if plan.cpu_offload:
-            moved = (gathers * self._weights.stored_bytes + micro_batches * gradients) / shards
+            moved = (gathers * self._weights.stored_bytes + frozen + micro_batches * gradients) / shards
             updated = self._weights.trainable / shards * machines.devices * _HOST_BYTES_PER_UPDATE
             update += self._transfer_seconds(moved, _PCIE_GB_S) + self._transfer_seconds(updated, _HOST_GB_S)
         return max(compute, fsdp) + _EXPOSED_SHARE * min(compute, fsdp) + update
@@ -368,7 +386,10 @@ class SpeedModel:
 
     def hours(self, steps: int, generation: GenerationEstimate | None) -> float:
         """Return the time of the whole job, with its start and the download of the model in bfloat16."""
-        download = 2 * self._job.shape.parameters / (self._scenario.download_gb_s * _GB)
+        parameters = self._job.shape.parameters
+        if (reference := self._job.reference) and reference.is_second_model:
+            parameters += reference.shape.parameters
+        download = 2 * parameters / (self._scenario.download_gb_s * _GB)
         work = self._job.workload
         # Before step 1, the job runs its longest example twice, to see that it fits.
         probe = 2 * self.example_seconds(work.max_length) if work.is_long and self._machines.on_gpu else 0

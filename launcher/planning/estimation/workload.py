@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
+from launcher.planning.estimation.reference import ReferenceProfile, reference_profile
 from launcher.planning.job_constants import MAX_SHARING_FACTOR, MAX_SHORT_TOKENS
 from launcher.planning.model.lookup import micro_batch_settings, shape_for
 from launcher.planning.model.shape import CannotEstimate, ModelShape
 from launcher.planning.model.weights import TuningSpec, with_layers_apart
 from launcher.recipe.schema import Config, Recipe
 from launcher.recipe.schema.recipe import ResolvedEvaluation, replica_count
-from launcher.recipe.schema.techniques.base import RolloutProfile
+from launcher.recipe.schema.techniques.base import ExtraData, RolloutProfile
 from launcher.recipe.schema.techniques.user_code import PERPLEXITY
 
 if TYPE_CHECKING:  # It imports numpy, which a plan without data does not need.
@@ -81,6 +82,7 @@ class JobProfile:
     workload: Workload
     has_outer_optimizer: bool = False  # DiLoCo keeps the shared weights and their momentum on the host.
     fp8: bool = False
+    reference: ReferenceProfile | None = None  # A frozen model that runs on each micro-batch.
 
 
 def _with_rollouts(recipe: Recipe, rollouts: RolloutProfile, prompts: Workload, *, has_data: bool) -> Workload:
@@ -102,6 +104,15 @@ def _with_rollouts(recipe: Recipe, rollouts: RolloutProfile, prompts: Workload, 
     )
 
 
+def _with_extra_data(recipe: Recipe, extra: ExtraData, work: Workload) -> Workload:
+    """Count the general text as part of each example. All of its tokens are labels."""
+    length = min(extra.max_length, recipe.data.max_length)
+    mean_length = work.mean_length + extra.pieces_per_example * length
+    prompt = work.mean_length * (1 - work.label_share)
+    max_length = max(work.max_length, length)
+    return replace(work, max_length=max_length, mean_length=mean_length, label_share=1 - prompt / mean_length)
+
+
 def training_workload(recipe: Recipe, data: "DataProfile | None") -> Workload:
     """Describe a training step with shared prefixes. All that it knows of the technique is its `compute_profile`."""
     profile = recipe.technique.compute_profile()
@@ -115,7 +126,7 @@ def training_workload(recipe: Recipe, data: "DataProfile | None") -> Workload:
         max_length = min(max_length, data.longest)
         mean_length = min(max_length, data.tokens / data.examples)
         label_share = data.trained_tokens / data.tokens
-    reference_forwards = 0.0 if profile.reference == "none" else 1.0
+    reference_forwards = 1.0 if profile.reference in ("precomputed", "each_step") else 0.0
     if profile.reference == "precomputed" and data and steps:  # Once per example, however many epochs there are.
         reference_forwards = min(1.0, data.examples / (batch_size * steps))
     work = Workload(
@@ -130,6 +141,8 @@ def training_workload(recipe: Recipe, data: "DataProfile | None") -> Workload:
         shared_tokens=mean_length * (data.shared_within + data.shared_between) if data else 0.0,
         common_tokens=mean_length * data.shared_between if data else 0.0,
     )
+    if profile.extra_data:
+        work = _with_extra_data(recipe, profile.extra_data, work)
     if profile.rollouts:
         return _with_rollouts(recipe, profile.rollouts, work, has_data=bool(data))
     if data and work.is_long:
@@ -179,6 +192,13 @@ def job_profile(config: Config, data: "DataProfile | None") -> JobProfile:
         work = replace(work, shared_tokens=0.0, common_tokens=0.0)
     is_diloco = recipe.trainer.strategy == "diloco"
     shape = with_layers_apart(shape_for(config), tuning.named_layers)
+    reference = reference_profile(config, tuning, work.mean_length)
     return JobProfile(
-        shape, tuning, recipe.training.optimizer, work, has_outer_optimizer=is_diloco, fp8=recipe.training.fp8
+        shape,
+        tuning,
+        recipe.training.optimizer,
+        work,
+        has_outer_optimizer=is_diloco,
+        fp8=recipe.training.fp8,
+        reference=reference,
     )

@@ -11,6 +11,7 @@ from launcher.recipe.key_rules import is_among
 from launcher.recipe.keys import CHOICE_KEYS, deep_merge, flatten, get_key, set_key
 from launcher.recipe.schema.base import as_list
 from launcher.recipe.schema.model import Tuning
+from launcher.recipe.schema.techniques.base import TEACHER_KEY
 from launcher.recipe.schema.techniques.registry import find_config_class
 from launcher.recipe.snapshots import ModelSnapshot
 
@@ -18,6 +19,7 @@ Tree = dict[str, Any]
 MODEL = CHOICE_KEYS["model"]
 ADAPTER = "recipes.model.adapter"
 BASE = "recipes.evaluation.base"
+FULL_MODEL_KEYS = (BASE, TEACHER_KEY)  # Here a run stands for its merged model.
 SPECIAL_TOKENS = "recipes.model.special_tokens"
 INHERIT_SYSTEM_PROMPT = "recipes.data.inherit_system_prompt"
 _SYSTEM_PROMPT = "recipes.data.system_prompt"
@@ -89,8 +91,9 @@ def _with_run(tree: Tree, run: EarlierRun, *, has_own_tuning: bool) -> Tree:
 def with_starting_model(tree: Tree, *, has_own_tuning: bool) -> Tree:
     """Return the tree with each run's folder expanded. `has_own_tuning` says that the user chose a `tuning`."""
     cluster = get_key(tree, CHOICE_KEYS["cluster"])
-    if run := EarlierRun.at(get_key(tree, BASE)):
-        tree = deep_merge(tree, nest({BASE: run.weights(merged=True, cluster=cluster)}))
+    for key in FULL_MODEL_KEYS:
+        if run := EarlierRun.at(get_key(tree, key)):
+            tree = deep_merge(tree, nest({key: run.weights(merged=True, cluster=cluster)}))
     technique = find_config_class(get_key(tree, CHOICE_KEYS["technique"]))
     if not technique or technique.job_kind != "train":
         return tree

@@ -59,6 +59,10 @@ def is_hub_model(name_or_path: str) -> bool:
     return bool(_HUB_ID.fullmatch(name_or_path)) and not exists(name_or_path)
 
 
+def check_name_or_path(value: str, info: ValidationInfo) -> str:
+    return value if is_hub_model(value) or is_s3(value) else input_path(value, info)
+
+
 def is_jumpstart_id(name: str) -> bool:
     return bool(re.fullmatch(r"[a-z]+-(textgeneration|llm|vlm|reasoning)-[a-z0-9-]+", name))
 
@@ -153,7 +157,7 @@ class Model(Section):
     @field_validator("name_or_path")
     @classmethod
     def _check_name_or_path(cls, value: str, info: ValidationInfo) -> str:
-        return value if is_hub_model(value) or is_s3(value) else input_path(value, info)
+        return check_name_or_path(value, info)
 
     @field_validator("adapter")
     @classmethod

@@ -25,6 +25,8 @@ _MEMORY = "peak_memory_gib"
 _TITLES = {
     "loss": "Loss",
     "val_loss": "Validation loss",
+    "kl": "KL divergence",
+    "val_kl": "Validation KL divergence",
     "reward": "Reward",
     "accuracy": "Accuracy",
     "learning_rate": "Learning rate",

@@ -76,6 +76,13 @@ class Sharding:
         for block, following in pairwise(block for block in blocks if isinstance(block, FSDPModule)):
             block.set_modules_to_forward_prefetch([following])
 
+    def count_with(self, other: "Sharding") -> None:
+        """Count this model's all-gathers with those of another, in whose micro-batches it runs."""
+        self._collectives = other._collectives
+        for module in self._root.modules():
+            if isinstance(module, FSDPModule):
+                module.set_custom_all_gather(cast(Any, self._collectives))
+
     def begin_micro_batch(self) -> None:
         self._collectives.count = self._collectives.skip = 0
 

@@ -13,6 +13,9 @@ from launcher.training.model.fused.cross_entropy import label_log_probs, logits_
 # It takes the log-probabilities of some labels, and which slice of all labels they are. It returns a loss per label.
 # Each label is in one call, and the calls may come in any order.
 TokenLoss = Callable[[torch.Tensor, slice], torch.Tensor]
+# It takes the logits of some labels before any soft cap, which slice of all labels they are, and whether a gradient is
+# needed. It returns their summed loss, and its gradient with respect to the logits, which it may overwrite.
+LogitsLoss = Callable[[torch.Tensor, slice, bool], tuple[torch.Tensor, torch.Tensor | None]]
 
 
 class HeadOutput(Protocol):
@@ -67,7 +70,13 @@ class ChunkedHeadOutput:
     fused: bool = field(default=False, kw_only=True)  # Run eagerly, the fused form would be the slower one.
 
     def loss(self, token_loss: TokenLoss) -> torch.Tensor:
-        return _ChunkedLoss.apply(self, token_loss, torch.is_grad_enabled(), self.hidden, self.weight)
+        return self.logits_loss(
+            lambda logits, chunk, needs_grad: self.chunk_loss(logits, chunk, token_loss, needs_grad)
+        )
+
+    def logits_loss(self, loss: LogitsLoss) -> torch.Tensor:
+        """Return the sum over the chunks of a loss that needs the whole vocabulary. It is differentiable."""
+        return _ChunkedLoss.apply(self, loss, torch.is_grad_enabled(), self.hidden, self.weight)
 
     @property
     def is_frozen(self) -> bool:
@@ -110,7 +119,12 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, head: ChunkedHeadOutput, loss: TokenLoss, needs_grad: bool, hidden: torch.Tensor, weight: torch.Tensor
+        ctx: Any,
+        head: ChunkedHeadOutput,
+        loss: LogitsLoss,
+        needs_grad: bool,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
     ) -> torch.Tensor:
         hidden_grad = torch.empty_like(hidden) if needs_grad else None
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if needs_grad and weight.requires_grad else None
@@ -118,9 +132,7 @@ class _ChunkedLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(hidden), head.chunk_tokens):
             chunk = slice(start, start + head.chunk_tokens)
-            chunk_loss, logits_grad = head.chunk_loss(
-                linear(hidden[chunk].to(head.dtype), cast_weight), chunk, loss, needs_grad
-            )
+            chunk_loss, logits_grad = loss(linear(hidden[chunk].to(head.dtype), cast_weight), chunk, needs_grad)
             total += chunk_loss
             if logits_grad is not None and hidden_grad is not None:
                 hidden_grad[chunk] = logits_grad @ cast_weight
@@ -152,9 +164,9 @@ class AdaptedHeadOutput(ChunkedHeadOutput):
         with torch.autocast(hidden.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
             return self.layer(hidden.to(self.dtype))
 
-    def loss(self, token_loss: TokenLoss) -> torch.Tensor:
+    def logits_loss(self, loss: LogitsLoss) -> torch.Tensor:
         trainable = [weight for weight in self.layer.parameters() if weight.requires_grad]
-        return _AdaptedChunkedLoss.apply(self, token_loss, torch.is_grad_enabled(), self.hidden, *trainable)
+        return _AdaptedChunkedLoss.apply(self, loss, torch.is_grad_enabled(), self.hidden, *trainable)
 
 
 class _AdaptedChunkedLoss(_ChunkedLoss):
@@ -162,7 +174,7 @@ class _AdaptedChunkedLoss(_ChunkedLoss):
 
     @staticmethod
     def forward(
-        ctx: Any, head: ChunkedHeadOutput, loss: TokenLoss, needs_grad: bool, hidden: torch.Tensor, *weights: Any
+        ctx: Any, head: ChunkedHeadOutput, loss: LogitsLoss, needs_grad: bool, hidden: torch.Tensor, *weights: Any
     ) -> torch.Tensor:
         hidden_grad = torch.empty_like(hidden)
         weight_grads = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights if needs_grad]
@@ -172,7 +184,7 @@ class _AdaptedChunkedLoss(_ChunkedLoss):
             with torch.set_grad_enabled(needs_grad):
                 inputs = hidden.detach()[chunk].requires_grad_(needs_grad)
                 logits = head.logits(inputs)
-            chunk_loss, logits_grad = head.chunk_loss(logits.detach(), chunk, loss, needs_grad)
+            chunk_loss, logits_grad = loss(logits.detach(), chunk, needs_grad)
             total += chunk_loss
             if logits_grad is not None:
                 hidden_grad[chunk], *chunk_grads = torch.autograd.grad(logits, [inputs, *weights], logits_grad)

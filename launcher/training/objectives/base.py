@@ -1,6 +1,7 @@
 """The interface of a loss, the next-token loss, and a dataset of examples that are made during the job."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +18,17 @@ class Objective(Protocol):
     def loss(self, output: HeadOutput, batch: MicroBatch) -> torch.Tensor: ...
 
     def denominator(self, dataset: Dataset, indices: Sequence[int]) -> float: ...
+
+
+class ObjectiveHooks:
+    """What the runner calls besides `loss`, on an objective that is a subclass of this. All ranks call them alike."""
+
+    def begin_attempt(self) -> None:
+        """Run before the first micro-batch, and again whenever the runner starts over after running out of memory."""
+
+    def around_forward(self, batch: MicroBatch) -> AbstractContextManager[object]:
+        """Return the context of each forward pass and its loss. A dummy batch gets one too, so FSDP may be used."""
+        return nullcontext()
 
 
 class NextTokenLoss:

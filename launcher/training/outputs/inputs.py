@@ -6,7 +6,13 @@ from pathlib import Path
 
 import torch
 
-from launcher.data.fingerprints import input_fingerprints, loads_a_model, model_fingerprints, user_files_fingerprint
+from launcher.data.fingerprints import (
+    input_fingerprints,
+    loads_a_model,
+    model_fingerprints,
+    teacher_fingerprints,
+    user_files_fingerprint,
+)
 from launcher.data.model.adapter import require_matching_base, require_plain_lora
 from launcher.data.model.s3_inputs import with_local_adapter
 from launcher.planning.vocabulary import vocabulary_problems
@@ -19,6 +25,7 @@ from launcher.support.files import versioned_json, without_version
 from launcher.support.store import Store, store_at
 from launcher.training.model.source import ModelSource
 from launcher.training.model.structure import is_tied
+from launcher.training.model.teacher_files import download_teacher
 
 _INPUTS_FILE = "inputs.json"  # In a checkpoint_dir, which may outlive the output folder.
 
@@ -37,7 +44,9 @@ def _hub_commit(config: Config, model_folder: Path | None) -> dict[str, str]:
 
 
 def _current_inputs(config: Config, model_folder: Path | None) -> dict[str, str]:
-    return input_fingerprints(config, model_folder) | _hub_commit(config, model_folder)
+    inputs = input_fingerprints(config, model_folder) | _hub_commit(config, model_folder)
+    teacher_folder = download_teacher(config)  # One from the Hub is in no folder before the job.
+    return inputs | (teacher_fingerprints(teacher_folder) if teacher_folder else {})
 
 
 def require_inputs_of_outputs(config: Config, outputs: OutputFolder, state: RunState) -> None:

@@ -7,70 +7,39 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from launcher.data.examples import Dataset
-from launcher.data.formats.prompts import Prompt
-from launcher.data.tokenization.chat_template import load_template
-from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema.techniques.grpo import GrpoConfig, MtrlConfig
 from launcher.training.context import TrainingContext
-from launcher.training.generation.episodes import Episode, Group, derive_seed
-from launcher.training.generation.generator import Generator, SamplingParams
-from launcher.training.generation.model_generator import ModelGenerator
+from launcher.training.generation.episodes import Episode, Group
+from launcher.training.generation.generator import SamplingParams
 from launcher.training.model_runner import ModelRunner
 from launcher.training.rewards.background import BackgroundScoring
 from launcher.training.rewards.base import TrainerState
 from launcher.training.rewards.functions import EnvironmentReward
 from launcher.training.rewards.reward_set import RewardSet
-from launcher.training.rollouts.rollout_runner import RolloutRunner
+from launcher.training.rollouts.sampler import RolloutSampler, single_turn_runner
 from launcher.training.rollouts.tool_calls import ToolCallFormat
 from launcher.training.rollouts.tool_executor import ToolExecutor
 from launcher.training.user_code.sandbox import Sandbox
 
 
-def _create_generator(runner: ModelRunner, settings: GrpoConfig, stop_ids: list[int], max_length: int) -> Generator:
-    if runner.plan.vllm == "none":
-        return ModelGenerator(runner, stop_ids, max_length, settings.rollout_batch_size, settings.gather)
-    from launcher.training.generation.vllm.create import create_generator
-
-    return create_generator(runner, settings, stop_ids, max_length)
-
-
-class RolloutCollector:
-    """Owns the generator, the rewards and the tools. Each rank generates and scores whole groups."""
+class RolloutCollector(RolloutSampler):
+    """Adds rewards and tools to the sampler. Each rank generates and scores whole groups."""
 
     def __init__(self, context: TrainingContext, runner: ModelRunner, settings: GrpoConfig) -> None:
-        self._context = context
         self._sandbox = Sandbox(settings.timeout_seconds)
-        config = context.config
-        template = load_template(TokenizerFiles.of(config))
-        stop_ids = runner.source.stop_token_ids(template.stop_token_ids)
-        max_length = config.recipes.data.max_length
-        self._rollouts = RolloutRunner(template, stop_ids, max_length, settings.max_new_tokens)
+        rollouts = single_turn_runner(runner, settings)
         environment = sandbox_of = None
         if isinstance(settings, MtrlConfig):
             tools = ToolExecutor(settings, self._sandbox, context.mesh.rank_info.local_world_size)
-            self._rollouts.max_turns = settings.max_turns
-            self._rollouts.tools = tools
-            self._rollouts.tool_format = ToolCallFormat(config, template, tools.schemas)
+            rollouts.max_turns = settings.max_turns
+            rollouts.tools = tools
+            rollouts.tool_format = ToolCallFormat(context.config, rollouts.template, tools.schemas)
             if tools.gives_reward:
                 environment = EnvironmentReward(tools.pool, tools.sandbox_of)
             if tools.rewards_read_environments:
                 sandbox_of = tools.sandbox_of
         self.rewards = RewardSet(runner, settings, self._sandbox, environment, sandbox_of)
-        splits = [split for split in (context.data.train, context.data.val) if split is not None]
-        one_turn = max(int(split.lengths.max()) for split in splits) + settings.max_new_tokens
-        self.max_episode_length = max_length if settings.multi_turn else min(max_length, one_turn)
-        self._generator = _create_generator(runner, settings, stop_ids, self.max_episode_length)
-
-    def _own_groups(self, prompts: Dataset, indices: Sequence[int], step: int, group_size: int) -> dict[int, Group]:
-        """Return this rank's groups by their position in the step, with nothing generated yet."""
-        seed = self._context.config.recipes.run.seed
-        groups = {}
-        for position in self._context.mesh.own_indices(len(indices)):
-            example = prompts[indices[position]]
-            prompt = Prompt.of(example)
-            numbers = range(position * group_size, (position + 1) * group_size)
-            groups[position] = [Episode(n, prompt, example.origin, derive_seed(seed, step, n)) for n in numbers]
-        return groups
+        super().__init__(context, runner, settings, rollouts)  # Last, as a generator takes the memory that is free.
 
     @contextmanager
     def _generating(self, groups: list[Group], sampling: SamplingParams, scoring: BackgroundScoring) -> Iterator[None]:
@@ -127,4 +96,4 @@ class RolloutCollector:
         if self._rollouts.tools:
             self._rollouts.tools.close()
         self._sandbox.close()
-        self._generator.close()
+        super().close()

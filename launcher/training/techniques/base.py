@@ -42,7 +42,10 @@ class Technique(ABC):
     @classmethod
     def check_installed(cls, recipe: "Recipe") -> None:
         """Raise Refusal if a package is missing. It runs before the model is loaded."""
-        return
+        if (rollouts := recipe.technique.compute_profile().rollouts) and rollouts.requires_vllm:
+            from launcher.training.generation.vllm.installation import require_matching_vllm
+
+            require_matching_vllm()
 
     def precompute(self) -> None:
         """Do the work that needs all ranks and the starting weights. Its results belong in `state_dict`."""

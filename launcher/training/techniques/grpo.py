@@ -10,8 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from launcher.data.examples import Dataset, Example, TokenSequence
-from launcher.recipe.schema import Recipe
+from launcher.data.examples import Dataset
 from launcher.recipe.schema.techniques.grpo import GrpoConfig
 from launcher.training.context import TrainingContext
 from launcher.training.distributed.sharding import local_shard
@@ -76,19 +75,9 @@ class Grpo(Technique):
         self._unscored_steps: set[int] = set()
         self._flat_steps: set[int] = set()
 
-    @classmethod
-    def check_installed(cls, recipe: Recipe) -> None:
-        if (rollouts := recipe.technique.compute_profile().rollouts) and rollouts.requires_vllm:
-            from launcher.training.generation.vllm.installation import require_matching_vllm
-
-            require_matching_vllm()
-
     def probe_memory(self) -> None:
-        length = self._rollouts.max_episode_length
-        sequence = TokenSequence(np.zeros(length, np.int32), loss_mask=np.arange(length) > 0)
-        longest = Example((sequence,), "the longest possible episode")
         count = self.context.config.recipes.training.global_batch_size * self._settings.group_size
-        self.runner.probe_memory(ListDataset([longest] * count), count)
+        self.runner.probe_memory(self._rollouts.longest_episodes(count), count)
 
     def forward_backward(self, step: int, indices: list[int]) -> Iterator[Metrics]:
         settings = self._settings

@@ -10,6 +10,8 @@ from launcher.recipe.schema.techniques.user_code import NamedFiles, needing_an_a
 JobKind = Literal["train", "evaluate", "script"]
 # Conversations, raw text, preference pairs, or prompts for the model to answer. A script reads no data through us.
 DataKind = Literal["chat", "text", "pairs", "prompts", "none"]
+TEACHER_KEY = "recipes.technique.teacher"
+TEACHER_PINNED_KEY = f"{TEACHER_KEY}_pinned"
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,35 @@ class RolloutProfile:
 
 
 @dataclass(frozen=True)
+class TeacherProfile:
+    """A frozen model with the student's tokenizer, which runs on each micro-batch. `TEACHER_KEY` names it."""
+
+    name_or_path: str
+    revision: str | None = None  # The commit, once a launch has pinned it.
+    load_in_4bit: bool = False
+
+
+@dataclass(frozen=True)
+class ExtraData:
+    """Raw text that each step reads beside its examples. It is checked, shipped and fingerprinted as they are."""
+
+    key: str  # Under `recipes.`.
+    max_length: int  # Of the pieces that it is cut into.
+    pieces_per_example: float  # In a step.
+
+
+@dataclass(frozen=True)
 class ComputeProfile:
     """The work that a technique adds to one forward and backward pass per example. The planner counts it."""
 
     sequences_per_example: int = 1
-    # When the starting model's log-probabilities are computed: never, once before step 1, or in every step.
-    reference: Literal["none", "precomputed", "each_step"] = "none"
+    # When the starting model runs: never, once before step 1, or in every step. With the last two it stays on the
+    # device, to run beside the trained model on each micro-batch (of `extra_data`, if there is that) or in validation.
+    reference: Literal["none", "precomputed", "each_step", "each_micro_batch", "validation"] = "none"
     rollouts: RolloutProfile | None = None
     extra_models: tuple[str, ...] = ()  # Other models that the job loads. The plan names them, but omits their memory.
+    teacher: TeacherProfile | None = None
+    extra_data: ExtraData | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +88,7 @@ class TechniqueConfig(Section):
     """A technique's own keys, and what the layers without torch need to know about it.
 
     A class that declares `name: Literal[...]` is a technique. It must state `job_kind`, `data_kind` and
-    `compute_profile`, itself or through a parent, or importing it fails.
+    `compute_profile`, itself or through a parent, or importing it fails. `data_kind` may be a property.
     """
 
     job_kind: ClassVar[JobKind]
@@ -80,7 +103,8 @@ class TechniqueConfig(Section):
         if cls.technique_name() is None:  # A parent of several techniques.
             return
         for fact, allowed in (("job_kind", get_args(JobKind)), ("data_kind", get_args(DataKind))):
-            if getattr(cls, fact, None) not in allowed:
+            stated = getattr(cls, fact, None)
+            if stated not in allowed and not (fact == "data_kind" and isinstance(stated, property)):
                 raise TypeError(f"{cls.__name__} must set {fact} to one of {', '.join(allowed)}.")
         if cls.compute_profile is TechniqueConfig.compute_profile:
             raise TypeError(f"{cls.__name__} must define compute_profile().")

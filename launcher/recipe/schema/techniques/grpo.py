@@ -1,27 +1,26 @@
 """`recipes.technique` for reinforcement learning: GRPO, with three sources of reward."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from launcher.recipe.schema.base import BUILTIN, RUNTIME_ONLY, Auto, as_list
 from launcher.recipe.schema.techniques import user_code
-from launcher.recipe.schema.techniques.base import ComputeProfile, RewardProfile, RolloutProfile, TechniqueConfig
+from launcher.recipe.schema.techniques.base import ComputeProfile, RewardProfile
 from launcher.recipe.schema.techniques.judge import Judge
+from launcher.recipe.schema.techniques.rollouts import RolloutConfig
 from launcher.recipe.schema.techniques.user_code import CALCULATOR, TRL, Code, NamedFiles, Pattern, RewardName
 
 _PREFIX = "recipes.technique."
-_VLLM = "vllm>=0.23,<0.37"  # As in the `vllm` extra.
 VLLM_KEY = f"{_PREFIX}vllm"
 VLLM_CHOICE_KEY = f"{_PREFIX}vllm_choice"
 BEGAN_UNCORRECTED_KEY = f"{_PREFIX}began_uncorrected"
-DEFAULT_VLLM_MEMORY_SHARE = 0.3
 DEFAULT_TOOL_CONCURRENCY = 128
 ImportanceCorrection = Literal["none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
 
 
-class GrpoConfig(TechniqueConfig):
+class GrpoConfig(RolloutConfig):
     """The keys that the GRPO techniques share."""
 
     job_kind = "train"
@@ -39,14 +38,6 @@ class GrpoConfig(TechniqueConfig):
     """How long one call of a reward or a tool may take."""
     group_size: int = Field(default=8, ge=2, le=1024)
     """Completions sampled per prompt and compared with each other (`num_generations` in TRL)."""
-    max_new_tokens: PositiveInt = 512
-    """The maximum completion length per turn. Prompt and completion together stay within `data.max_length`."""
-    temperature: float = Field(default=1.0, gt=0)
-    """The sampling temperature. It divides the logits in the loss too."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    """Nucleus sampling: sample from the likeliest tokens that make up this much probability."""
-    top_k: NonNegativeInt = 0
-    """Sample from this many of the likeliest tokens; 0 is all."""
     loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
     """How the loss is averaged: over the step's tokens, per completion and then over the step, or by a fixed length."""
     scale_rewards: bool | Auto = "auto"
@@ -70,34 +61,6 @@ class GrpoConfig(TechniqueConfig):
     """Filled in for a run that began in a release without `importance_correction`. It makes `auto` mean `none`."""
     saved_groups: Annotated[NonNegativeInt, RUNTIME_ONLY] = 2
     """Groups per step that are written to `completions/` for you to read."""
-    rollout_batch_size: Annotated[PositiveInt | Auto, RUNTIME_ONLY] = "auto"
-    """Sequences that a rank generates at a time. `auto` is as many as fit in memory."""
-    gather: Annotated[Literal["auto", "whole", "blocks"], RUNTIME_ONLY] = "auto"
-    """How a sharded model generates: gathered whole, or block by block for every token. `auto` is whole if it fits."""
-    vllm: Literal["none", "colocate", "server", "auto"] = "none"
-    """Generate with vLLM, on the training GPUs or through a server. The samples then depend on the parallelism.
-    `auto` lets the planner choose between `none` and `colocate`."""
-    vllm_choice: Annotated[Literal["none", "colocate"] | None, RUNTIME_ONLY] = None
-    """Filled in at launch under `vllm=auto`: the planner's choice. A run keeps it, unless a resume sets this key."""
-    vllm_memory_share: Annotated[Annotated[float, Field(gt=0, lt=1)] | Auto, RUNTIME_ONLY] = DEFAULT_VLLM_MEMORY_SHARE
-    """The fraction of each GPU's memory that a colocated vLLM holds (its `gpu_memory_utilization`). `auto` lets the
-    planner choose, and is the default under `vllm=auto`."""
-    vllm_tensor_parallel: Annotated[PositiveInt | Auto, RUNTIME_ONLY] = "auto"
-    """GPUs of one node that share a copy of the model in vLLM. `auto` lets the planner choose."""
-    vllm_sleep: Annotated[bool | Auto, RUNTIME_ONLY] = "auto"
-    """Whether a colocated vLLM gives its memory back while the model trains. `auto` lets the planner choose."""
-    vllm_server_gpus: Annotated[NonNegativeInt, RUNTIME_ONLY] = 0
-    """With `vllm=server`, the job starts the servers itself, on this many GPUs of each node. The other GPUs train."""
-    vllm_server_nodes: Annotated[NonNegativeInt, RUNTIME_ONLY] = 0
-    """With `vllm=server`, the job starts the servers itself, on this many of its nodes. The other nodes train."""
-    vllm_url: Annotated[str, RUNTIME_ONLY] = Field(default="http://127.0.0.1:8000", pattern=r"^https?://")
-    """The URL of the vLLM server."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_memory_share(cls, values: Any) -> Any:
-        is_auto = isinstance(values, dict) and values.get("vllm") == "auto"
-        return {"vllm_memory_share": "auto"} | values if is_auto else values
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
@@ -111,19 +74,10 @@ class GrpoConfig(TechniqueConfig):
         return self
 
     def compute_profile(self) -> ComputeProfile:
-        rollouts = RolloutProfile(
-            group_size=self.group_size,
-            max_new_tokens=self.max_new_tokens,
+        rollouts = replace(
+            self.rollout_profile(self.group_size),
             multi_turn=self.multi_turn,
             updates_per_step=self.updates_per_step,
-            batch_size=None if self.rollout_batch_size == "auto" else self.rollout_batch_size,
-            gather=self.gather,
-            vllm=(self.vllm_choice or "auto") if self.vllm == "auto" else self.vllm,
-            vllm_memory_share=None if self.vllm_memory_share == "auto" else self.vllm_memory_share,
-            vllm_tensor_parallel=None if self.vllm_tensor_parallel == "auto" else self.vllm_tensor_parallel,
-            vllm_sleep=None if self.vllm_sleep == "auto" else self.vllm_sleep,
-            vllm_server_gpus=self.vllm_server_gpus,
-            vllm_server_nodes=self.vllm_server_nodes,
             max_staleness=self.max_staleness,
         )
         return ComputeProfile(reference="each_step" if self.beta else "none", rollouts=rollouts)
@@ -162,29 +116,7 @@ class GrpoConfig(TechniqueConfig):
         return user_code.code_files({f"rewards.{i}": name for i, name in enumerate(self.rewards or ())}, _PREFIX)
 
     def packages(self) -> list[str]:
-        packages = user_code.reward_packages(self.reward_names)
-        rollouts = self.compute_profile().rollouts
-        return list(dict.fromkeys([TRL, *packages, _VLLM])) if rollouts and rollouts.requires_vllm else packages
-
-    def _unused_vllm_keys(self) -> dict[str, str]:
-        unused = {}
-        if self.vllm != "auto":
-            unused["vllm_choice"] = "vllm is not auto"
-        if self.vllm in ("colocate", "server"):
-            unused["gather"] = "vLLM generates"
-        if self.vllm == "none":
-            unused["vllm_tensor_parallel"] = "vllm is none"
-        if self.vllm in ("none", "server"):
-            unused["vllm_sleep"] = "vllm is not colocate or auto"
-            if self.vllm_memory_share != "auto":  # `vllm=auto` leaves that value in a saved recipe.
-                unused["vllm_memory_share"] = "vllm is not colocate or auto"
-        if self.vllm != "server":
-            unused |= dict.fromkeys(("vllm_url", "vllm_server_gpus", "vllm_server_nodes"), "vllm is not server")
-        elif self.vllm_server_gpus or self.vllm_server_nodes:
-            unused["vllm_url"] = "the job starts its own vLLM servers"
-        else:
-            unused["vllm_tensor_parallel"] = "the server at vllm_url has its own"
-        return unused
+        return list(dict.fromkeys([*super().packages(), *user_code.reward_packages(self.reward_names)]))
 
     def unused_keys(self) -> dict[str, str]:
         unused: dict[str, str] = {}

@@ -30,6 +30,7 @@ TECHNIQUES = {
     "rlvr": Registration(f"{_CONFIGS}.grpo:RlvrConfig", f"{_TRAINING}.grpo:Grpo"),
     "rlaif": Registration(f"{_CONFIGS}.grpo:RlaifConfig", f"{_TRAINING}.grpo:Grpo"),
     "mtrl": Registration(f"{_CONFIGS}.grpo:MtrlConfig", f"{_TRAINING}.grpo:Grpo"),
+    "distill": Registration(f"{_CONFIGS}.distill:DistillConfig", f"{_TRAINING}.distill:Distill"),
     "evaluate": Registration(f"{_CONFIGS}.other_jobs:EvaluateConfig"),
     "script": Registration(f"{_CONFIGS}.other_jobs:ScriptConfig"),
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from launcher.recipe.schema.techniques.grpo import GrpoConfig
+from launcher.recipe.schema.techniques.rollouts import RolloutConfig
 from launcher.support.errors import Refusal
 from launcher.training.distributed.serialization import all_gather_values
 from launcher.training.failures import Interrupted
@@ -33,7 +33,7 @@ class ColocatedGenerator:
 
     overlaps_training = False
 
-    def __init__(self, runner: ModelRunner, settings: GrpoConfig, stop_ids: list[int], max_length: int) -> None:
+    def __init__(self, runner: ModelRunner, settings: RolloutConfig, stop_ids: list[int], max_length: int) -> None:
         self._context = runner.context
         self._mesh = mesh = runner.context.mesh
         self._stop_ids = stop_ids

@@ -2,7 +2,7 @@
 
 import os
 
-from launcher.recipe.schema.techniques.grpo import GrpoConfig
+from launcher.recipe.schema.techniques.rollouts import RolloutConfig
 from launcher.training.generation.generator import Generator
 from launcher.training.generation.vllm.colocated import ColocatedGenerator
 from launcher.training.generation.vllm.own_servers import OwnServersGenerator
@@ -10,7 +10,7 @@ from launcher.training.generation.vllm.server import ServerGenerator
 from launcher.training.model_runner import ModelRunner
 
 
-def create_generator(runner: ModelRunner, settings: GrpoConfig, stop_ids: list[int], max_length: int) -> Generator:
+def create_generator(runner: ModelRunner, settings: RolloutConfig, stop_ids: list[int], max_length: int) -> Generator:
     """Start vLLM in this worker, or connect to its servers. All ranks call it together."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if runner.plan.vllm == "colocate":

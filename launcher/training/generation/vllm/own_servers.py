@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from launcher.recipe.schema.techniques.grpo import GrpoConfig
+from launcher.recipe.schema.techniques.rollouts import RolloutConfig
 from launcher.training.generation.generator import Completion, GenerationRequest, SamplingParams
 from launcher.training.generation.vllm.adapter import Adapter, unmerged_layers
 from launcher.training.generation.vllm.engine import engine_options
@@ -66,7 +66,7 @@ class OwnServersGenerator:
 
     overlaps_training = True
 
-    def __init__(self, runner: ModelRunner, settings: GrpoConfig, stop_ids: list[int], max_length: int) -> None:
+    def __init__(self, runner: ModelRunner, settings: RolloutConfig, stop_ids: list[int], max_length: int) -> None:
         self._context = context = runner.context
         self._stop_ids = stop_ids
         addresses = ServerAddresses.from_environment()

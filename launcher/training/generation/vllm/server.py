@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
-from launcher.recipe.schema.techniques.grpo import GrpoConfig
+from launcher.recipe.schema.techniques.rollouts import RolloutConfig
 from launcher.recipe.secrets import reveal
 from launcher.support.errors import Failure, Refusal
 from launcher.training.generation.generator import Completion, GenerationRequest, SamplingParams
@@ -27,7 +27,7 @@ class ServerGenerator:
 
     overlaps_training = True
 
-    def __init__(self, runner: ModelRunner, settings: GrpoConfig, stop_ids: list[int]) -> None:
+    def __init__(self, runner: ModelRunner, settings: RolloutConfig, stop_ids: list[int]) -> None:
         from requests.adapters import HTTPAdapter
         from trl.generation.vllm_client import VLLMClient
 

@@ -1,0 +1,65 @@
+"""Check that a teacher can teach the student: it is a full model, and each token id means the same to both."""
+
+import logging
+from pathlib import Path
+
+from launcher.data.files.listing import OutOfReach
+from launcher.data.model.config import model_config, position_limit, text_config
+from launcher.data.tokenization.tokenizer import TokenizerFiles
+from launcher.recipe.schema import Config
+from launcher.recipe.schema.base import exists
+from launcher.recipe.schema.model import ADAPTER_CONFIG
+from launcher.recipe.schema.techniques.base import TEACHER_KEY
+from launcher.recipe.teacher import naming_the_teacher, teacher_config
+from launcher.support.errors import Refusal
+
+logger = logging.getLogger(__name__)
+
+
+def _require_full_model(name: str) -> None:
+    if not exists(name) or model_config(Path(name)):
+        return
+    if (Path(name) / ADAPTER_CONFIG).exists():
+        raise Refusal(f"{TEACHER_KEY}: {name} holds only an adapter. Name its run's folder, or merge it first.")
+    raise Refusal(f"{TEACHER_KEY}: {name} has no config.json. Name a model's folder, a run or a Hub id.")
+
+
+def _require_same_tokens(student: TokenizerFiles, teacher: TokenizerFiles) -> None:
+    """Compare the tokenizers. Both have `model.special_tokens` by now, and the embeddings' spare rows do not count."""
+    ours, theirs = (files.load().backend.get_vocab() for files in (student, teacher))
+    if ours == theirs:
+        return
+    differing = sorted({*ours.items()} ^ {*theirs.items()}, key=lambda entry: (entry[1], entry[0]))
+    token = differing[0][0]
+    fix = "Choose a teacher of the student's family, or train with technique=sft on answers that this one generates."
+    if ours.items() <= theirs.items() or theirs.items() <= ours.items():
+        fix = "One only has more tokens. List those in recipes.model.special_tokens, in the order of their ids."
+    raise Refusal(
+        f"{TEACHER_KEY}: {teacher.name} has another tokenizer than {student.name}. They have {len(theirs):,} and "
+        f"{len(ours):,} tokens, and the first that differs, {token!r}, has the ids {theirs.get(token, 'none')} and "
+        f"{ours.get(token, 'none')}. {fix}"
+    )
+
+
+def require_compatible_teacher(config: Config) -> None:
+    """Refuse a teacher that cannot score the student's tokens. Raises OutOfReach if either is not accessible."""
+    teacher = teacher_config(config)
+    assert teacher
+    _require_full_model(teacher.recipes.model.name_or_path)
+    with naming_the_teacher():
+        files = TokenizerFiles.of(teacher)
+    _require_same_tokens(TokenizerFiles.of(config), files)
+    if (limit := position_limit(text_config(files.folder))) and config.recipes.data.max_length > limit:
+        raise Refusal(f"{TEACHER_KEY}: {files.name} has only {limit:,} positions. Add recipes.data.max_length={limit}.")
+    if teacher.recipes.tuning.method == "qlora" and model_config(files.folder).get("quantization_config"):
+        raise Refusal(f"{TEACHER_KEY}: {files.name} is quantized already. Remove {TEACHER_KEY}_load_in_4bit.")
+
+
+def check_teacher(config: Config, *, starts_here: bool) -> None:
+    """Check the teacher before a launch. If a tokenizer is not accessible, a job elsewhere is left to check it."""
+    try:
+        require_compatible_teacher(config)
+    except OutOfReach as error:
+        if starts_here:
+            raise
+        logger.warning("The teacher's tokenizer was not compared with the student's; the job does that. %s", error)

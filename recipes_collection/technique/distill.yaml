@@ -1,0 +1,2 @@
+# @package recipes.technique
+name: distill
