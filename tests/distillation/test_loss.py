@@ -12,7 +12,7 @@ from launcher.training.model.lm_head import ChunkedHeadOutput
 from launcher.training.objectives.divergence import DivergenceSettings, divergence_loss
 from launcher.training.techniques.base import technique_class
 from tests.support import tiny
-from tests.training.architectures import ARCHITECTURES
+from tests.training.architectures import GEMMA
 from tests.training.plain import gradients, load_plain, runner_as_built
 
 pytestmark = pytest.mark.slow
@@ -108,7 +108,7 @@ def saved(folder, name):
     """A soft cap, and two architectures that run with their own logits: one scales them, and one has a bias."""
     if name == "capped":
         return tiny.save_tiny_model(
-            folder, "gemma4_text", **ARCHITECTURES["gemma4_text"] | {"final_logit_softcapping": 1.5}
+            folder, "gemma4_text", **GEMMA | {"hidden_size_per_layer_input": 0}
         )
     return tiny.save_tiny_model(folder, name, **({"logits_scaling": 0.5} if name == "granite" else {}))
 
@@ -241,4 +241,4 @@ def test_peak_memory_does_not_grow_with_labels_times_vocabulary():
 
     few, many = peak(2 * chunk), peak(8 * chunk)
     assert 2 * chunk * vocabulary * 4 < few < 4.5 * chunk * vocabulary * 4
-    assert many - few <= 3 * (6 * chunk) * width * 4  # Only the hidden states and their gradient.
+    assert many - few <= 6 * chunk * (3 * width * 4 + 8)  # Each label's two hidden states, one gradient and its id.

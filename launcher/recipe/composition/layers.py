@@ -14,11 +14,11 @@ from launcher.recipe.keys import GROUPS, delete_key, flatten, get_key, normalize
 from launcher.recipe.schema import Config, Recipe
 from launcher.recipe.schema.techniques.grpo import (
     BEGAN_UNCORRECTED_KEY,
-    DEFAULT_VLLM_MEMORY_SHARE,
     VLLM_CHOICE_KEY,
     VLLM_KEY,
 )
 from launcher.recipe.schema.techniques.registry import TECHNIQUE_ALIASES
+from launcher.recipe.schema.techniques.rollouts import DEFAULT_VLLM_MEMORY_SHARE
 from launcher.support.errors import Refusal
 from launcher.support.files import without_version
 

@@ -1,0 +1,163 @@
+"""What the launcher does about a teacher and the guard's text: check, name, pin, ship and plan them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from launcher.api import Refusal, launch, load, plan
+from launcher.backends.inputs import local_inputs
+from launcher.recipe.teacher import teacher_config
+from launcher.support.store import S3Store
+from tests.inputs.conftest import project  # noqa: F401
+from tests.inputs.support import LOCAL, change_weights, edit_json, refusal_of, stopped_run
+from tests.inputs.test_revision import LATER, move_main
+from tests.released.commands import COMMIT, LLAMA
+from tests.released.support import EXPECTED, queue, run, run_queued
+from tests.training.plain import load_plain
+
+pytestmark = pytest.mark.slow
+ON_AN_H100_NODE = ["instance_type=p5.48xlarge", "cluster=slurm", "recipes.training.max_steps=100"]
+
+
+def taught_by(teacher, *settings):
+    return [*LOCAL, "technique=distill", *(f"recipes.technique.{each}" for each in (f"teacher={teacher}", *settings))]
+
+
+def test_another_tokenizer_is_refused_before_the_launch():
+    tokenizer = json.loads(Path("other/tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    Path("other/tokenizer.json").write_text(json.dumps(tokenizer))
+    for command in (queue, lambda overrides: plan(load(overrides))):
+        with pytest.raises(Refusal, match=r"recipes\.technique\.teacher: .*other has another tokenizer .* 'a'"):
+            command(taught_by("other"))
+
+
+def test_a_teacher_with_more_tokens_needs_them_in_the_student():
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("other")
+    tokenizer.add_tokens(["<plan>"])
+    tokenizer.save_pretrained("other")
+    with pytest.raises(Refusal, match=r"One only has more tokens\. List those in recipes\.model\.special_tokens"):
+        queue(taught_by("other"))
+    assert queue([*taught_by("other"), 'recipes.model.special_tokens=["<plan>"]'])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([*LOCAL, "technique=distill"], "recipes.technique.teacher: required"),
+        (taught_by("./missing"), "recipes.technique.teacher: ./missing does not exist"),
+        (taught_by("data"), "recipes.technique.teacher: .*data has no config.json"),
+        (taught_by("owner/unknown"), "recipes.technique.teacher: cannot get owner/unknown"),
+        (taught_by("other", "on_policy=true", "cross_entropy_weight=1"), "remove cross_entropy_weight"),
+        ([*LOCAL, "recipes.technique.kl_weight=1", "recipes.technique.kl_data=short.txt"], "kl_data is too short"),
+    ],
+)
+def test_bad_settings_are_refused(overrides, message):
+    Path("short.txt").write_text("Too short.")
+    with pytest.raises(Refusal, match=message):
+        queue(overrides)
+
+
+def test_a_run_is_tied_to_its_teacher():
+    stopped = stopped_run(taught_by("other"))
+    assert queue(taught_by("base")) != [stopped.folder]
+    (queued,) = queue(taught_by("other"))
+    change_weights("other/model.safetensors")
+    assert "the weights of recipes.technique.teacher" in refusal_of(run_queued(queued))
+    with pytest.raises(Refusal, match=r"the weights of recipes\.technique\.teacher"):
+        queue(taught_by("other"))
+
+
+def test_a_teacher_from_the_hub_keeps_its_commit():
+    def revision(config):
+        return teacher_config(config).recipes.model.revision
+
+    (folder,) = queue(taught_by(LLAMA))
+    move_main()
+    for again in (taught_by(LLAMA), [f"recipes={folder.path}"]):
+        assert queue(again) == [folder]
+        assert revision(folder.config()) == COMMIT
+    assert revision(load([f"recipes={folder.path}", "recipes.technique.teacher=owner/another"])) is None
+    assert revision(queue([*taught_by(LLAMA), "fresh=true"])[0].config()) == LATER
+
+
+@pytest.mark.integration
+def test_a_run_with_adapters_teaches_what_it_learned():
+    import torch
+
+    first = run(LOCAL).succeeded()
+    with pytest.raises(Refusal, match="holds only an adapter"):
+        queue(taught_by(first.outputs.model_dir))
+    second = run(taught_by(first.folder.path)).succeeded()
+    ids = torch.arange(3, 40)[None]
+    expected = load_plain(first.outputs.model_dir, base="base")(ids).logits
+    torch.testing.assert_close(load_plain(second.folder.config().recipes.technique.teacher)(ids).logits, expected)
+    assert second.column("loss")[0] > 1e-4
+
+
+def test_a_teacher_on_s3_teaches_as_its_folder_does(bucket, monkeypatch, tmp_path):
+    monkeypatch.setenv("HYPERLAUNCH_CACHE_DIR", str(tmp_path / "cache"))
+    trained = run([*LOCAL, "tuning=full"]).succeeded().outputs.model_dir
+    for path in trained.iterdir():
+        S3Store(f"{bucket}/teacher").write(path.name, path.read_bytes())
+    from_s3 = run(taught_by(f"{bucket}/teacher")).succeeded()
+    assert from_s3.column("loss") == run(taught_by(trained)).column("loss")
+    assert "teacher_etags" in from_s3.outputs.read_state().inputs
+    with pytest.raises(Refusal, match=r"recipes\.technique\.teacher: No model is at"):
+        queue(taught_by(f"{bucket}/nothing"))
+
+
+def test_the_teacher_and_the_text_travel_with_the_job(general_text):
+    guarded = [*LOCAL, "recipes.technique.kl_weight=1", f"recipes.technique.kl_data={general_text}"]
+    on_sagemaker = ["cluster=sm_jobs", "instance_type=g5.xlarge", "dry_run=true"]
+    for overrides, key, file in (
+        (taught_by("other"), "teacher", "teacher/other/model.safetensors"),
+        (guarded, "kl_data", "kl_data/general.txt"),
+    ):
+        (found,) = [each for each in local_inputs(load(overrides)) if each.key == f"recipes.technique.{key}"]
+        assert file in found.files()
+        folder = launch(load([*overrides, *on_sagemaker])).folder.path
+        assert f"{key}: /opt/ml/input/data/" in (folder / "launch/job/recipe.yaml").read_text()
+
+
+def test_the_guards_text_counts_by_its_content_and_plain_sft_keeps_its_name(general_text):
+    def guarded(text):
+        return queue([*LOCAL, "recipes.technique.kl_weight=1", f"recipes.technique.kl_data={text}"])
+
+    copy = Path(shutil.copy(general_text, "copy.txt"))
+    assert guarded(copy) == guarded(general_text)
+    copy.write_text(copy.read_text() + " More.")
+    assert guarded(copy) != guarded(general_text)
+    assert queue(LOCAL[:-1])[0].path.name == EXPECTED["stopped_runs"]["lora"]
+
+
+def test_context_parallelism_is_refused_if_the_teacher_cannot_use_it():
+    edit_json("other/config.json", model_type="granite")
+    with pytest.raises(Refusal, match="context_parallel=2 cannot be used: for the teacher"):
+        queue([*taught_by("other"), "recipes.trainer.devices=2", "recipes.trainer.context_parallel=2"])
+
+
+def test_the_planner_counts_a_frozen_model_in_memory_and_in_time():
+    def planned(*overrides):
+        fixed = ["recipes.trainer.strategy=fsdp", "recipes.training.activation_checkpointing=false"]
+        job = ["model=Qwen/Qwen3-8B", *ON_AN_H100_NODE, *fixed, "recipes.training.micro_batch_tokens=2048"]
+        estimate = plan(load([*job, *overrides])).assessment.estimate
+        return estimate.tensors.weights * 8 / 1e9, estimate.step_seconds  # In GB, over all GPUs.
+
+    weights, seconds = planned()
+    distill = ["technique=distill", "recipes.technique.teacher=Qwen/Qwen3-32B"]
+    with_teacher, slower = planned(*distill)
+    assert with_teacher - weights == pytest.approx(32.8 * 2, rel=0.01)
+    assert 2.5 < slower / seconds < 3.5  # One forward pass of four times the size, beside a forward and a backward one.
+    assert 17 < planned(*distill, "recipes.technique.teacher_load_in_4bit=true")[0] - weights < 21
+    guarded, guarded_seconds = planned("recipes.technique.kl_weight=1")
+    assert guarded - weights < 2
+    assert 1.3 < guarded_seconds / seconds < 1.6
+    assert planned("recipes.technique.kl_weight=0")[1] == seconds
+    in_full = planned("tuning=full", "recipes.technique.kl_weight=1")[0] - planned("tuning=full")[0]
+    assert in_full == pytest.approx(8.2 * 2, rel=0.01)
