@@ -68,7 +68,7 @@ def test_a_run_is_tied_to_its_teacher():
     assert queue(taught_by("base")) != [stopped.folder]
     (queued,) = queue(taught_by("other"))
     change_weights("other/model.safetensors")
-    assert "the weights of recipes.technique.teacher" in refusal_of(run_queued(queued))
+    assert "the weights of recipes.technique.teacher" in refusal_of(run_queued([queued]))
     with pytest.raises(Refusal, match=r"the weights of recipes\.technique\.teacher"):
         queue(taught_by("other"))
 

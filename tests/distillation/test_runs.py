@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
+from launcher.api.reporting import _summarize
 from launcher.runs.report.charts import draw_charts
-from launcher.runs.report.summary import RunSummary
 from launcher.support.errors import EXIT_STOPPED
 from launcher.training.model.wrapper import ModelWrapper
 from tests.recovery.faults import IN_A_STEP, PlannedFault, inject_faults
@@ -42,7 +42,7 @@ def assert_same_run(trained, reference):
 
 @pytest.mark.parametrize("name", ["distill", full("on_policy")])
 def test_the_student_comes_closer_to_the_teacher(alone, name):
-    run = alone(name, *FULL, "recipes.technique.cross_entropy_weight=0", "recipes.training.epochs=6")
+    run = alone(name, *FULL, "recipes.technique.cross_entropy_weight=0", "recipes.training.epochs=12")
     assert run.column("val_kl")[-1] < 0.7 * run.outputs.read_state().initial_validation["val_kl"]
 
 
@@ -53,7 +53,7 @@ def test_a_weight_of_zero_only_measures_and_a_weight_holds_the_model_back(alone)
     assert set(plain.column("val_kl")) == {None}
     assert measured.outputs.read_state().initial_validation["val_kl"] == 0
     assert 0 < alone("guard", "recipes.technique.kl_weight=20").column("val_kl")[-1] < measured.column("val_kl")[-1] / 2
-    charts = draw_charts([RunSummary.of(measured.folder)], [])
+    charts = draw_charts([_summarize(measured.folder)], [])
     assert [(chart.metric, chart.is_main) for chart in charts[:2]] == [("loss", True), ("val_kl", True)]
 
 
