@@ -132,9 +132,9 @@ def _values(field: FieldInfo) -> str:
 
 def _default(key: str, field: FieldInfo) -> str:
     if field.is_required():
-        if ".pinned." in key:
+        if "pinned." in key:
             return "set at launch"
-        return "required" if ".N." in key else "set by the config group"
+        return "required" if ".N." in key or key.endswith(".teacher") else "set by the config group"
     if key in ("recipes.training.learning_rate", "recipes.training.global_batch_size"):
         return "[by method and size](catalog.md#learning-rate-and-global-batch-size)"
     value = field.get_default(call_default_factory=True, validated_data={})

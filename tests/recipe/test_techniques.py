@@ -62,7 +62,7 @@ def test_a_users_file_can_extend_a_technique_or_set_its_defaults(own):
 
 def test_the_name_keeps_its_released_place_in_saved_recipes():
     assert next(iter(load(["technique=dpo"]).recipes.technique.model_dump())) == "name"
-    assert list(load(["technique=rlvr"]).recipes.technique.model_dump())[-2:] == ["vllm_url", "name"]
+    assert list(load(["technique=rlvr"]).recipes.technique.model_dump())[-2:] == ["saved_groups", "name"]
 
 
 @pytest.mark.slow

@@ -32,6 +32,10 @@ recipes:
     train_untrained_tokens: true
   technique:
     name: sft
+    kl_weight: null
+    kl_data: null
+    kl_data_ratio: 0.25
+    kl_max_length: 256
   data:
     train: s3://bucket/train
     weights: null
