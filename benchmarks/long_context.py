@@ -98,7 +98,7 @@ def run_step(config: Config, plan: ExecutionPlan, gpus: int) -> Measured:
     sequence = TokenSequence(np.arange(length, dtype=np.int32) % 100, np.arange(length) > 0)
     examples = ListDataset([Example((sequence,), "made up")])
     mesh = OneOfMany(RankInfo(0, gpus, 0, min(gpus, _GPUS_PER_NODE)), timedelta(minutes=1))
-    mesh.create_groups(plan.shard_size, plan.cpu_offload)
+    mesh.create_groups(plan.shard_size, plan.cpu_offload, plan.context_parallel)
     runner = runner_for(config, plan, mesh, WithoutFiles(config))
     optimizer = build_optimizer(runner.model.trainable_parameters(), config.recipes.training, mesh)
     limits = runner.state_dict()

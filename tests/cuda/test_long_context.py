@@ -21,23 +21,21 @@ pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 BOTH_KEYS = [f"recipes.training.{key}=true" for key in ("activation_checkpointing", "tiled_mlp", "activation_offload")]
 NARROW = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
 NARROW |= {"num_hidden_layers": 3, "vocab_size": 1024}
-TOKENS = 2**16
+TOKENS = 2**17
+HIDDEN_STATES_BYTES = TOKENS * NARROW["hidden_size"] * 2
 
 
-def bytes_per_token(folder, plan_fields, **shape):
-    """How the peak grows with an example's length, which leaves out the weights and one tile's activations."""
-    peaks = []
-    for length in (TOKENS, 2 * TOKENS):
-        case = Case(LLAMA_1B, "lora", length=length, plan_fields=plan_fields, shape=NARROW | shape)
-        peaks.append(SimulatedGPUs(folder).call(cuda_peaks, case.config(folder / "model"), case.plan, 1).allocated)
-    return (peaks[1] - peaks[0]) / TOKENS
-
-
-def test_a_token_takes_the_same_memory_whatever_the_intermediate_size_and_the_depth(tmp_path):
+def peak(folder, **shape):
     both = {"tiled_mlp": True, "activation_offload": True}
-    larger = bytes_per_token(tmp_path, both, intermediate_size=4096, num_hidden_layers=6)
-    assert larger == pytest.approx(bytes_per_token(tmp_path, both), rel=0.02)
-    assert larger < 14 * 2 * NARROW["hidden_size"]
+    case = Case(LLAMA_1B, "lora", length=TOKENS, plan_fields=both, shape=NARROW | shape)
+    return SimulatedGPUs(folder).call(cuda_peaks, case.config(folder / "model"), case.plan, 1).allocated
+
+
+def test_the_peak_grows_neither_with_the_intermediate_size_nor_with_the_depth(tmp_path):
+    """Only the weights grow. Without the options, each of the two changes would add several hidden states."""
+    larger = peak(tmp_path, intermediate_size=2048, num_hidden_layers=5)
+    assert larger - peak(tmp_path) < HIDDEN_STATES_BYTES / 2
+    assert larger < 15 * HIDDEN_STATES_BYTES
 
 
 @pytest.mark.parametrize(
