@@ -16,7 +16,7 @@ from launcher.recipe.earlier_run import EarlierRun
 from launcher.recipe.keys import CHOICE_KEYS, deep_merge, get_key
 from launcher.recipe.schema.base import absolute, exists
 from launcher.recipe.schema.evaluation import NO_MODEL
-from launcher.recipe.schema.model import ADAPTER_CONFIG, ALL_LINEAR, BASE_RECORD, modules_of_adapter
+from launcher.recipe.schema.model import ADAPTER_CONFIG, ALL_LINEAR, BASE_RECORD, modules_of_adapter, vision_of_adapter
 from launcher.recipe.schema.techniques.registry import find_config_class, job_kind_of
 from launcher.recipe.snapshots import ModelSnapshot
 from launcher.support.errors import Refusal
@@ -98,6 +98,8 @@ def _with_adapter(tree: Tree, folder: Path) -> Tree:
         tuning["target_modules"] = [ALL_LINEAR, *adapted]
     if saved_modules and not get_key(tree, "recipes.tuning.modules_to_save"):
         tuning["modules_to_save"] = saved_modules
+    if (train_vision := vision_of_adapter(peft_config)) != "none":
+        tuning["train_vision"] = train_vision
     values = {MODEL: base, ADAPTER: str(folder), "recipes.tuning": tuning}
     if not get_key(tree, SPECIAL_TOKENS):
         values[SPECIAL_TOKENS] = (read_json(folder / BASE_RECORD) or {}).get("special_tokens")

@@ -24,6 +24,9 @@ BASE_RECORD = "base_model.json"  # Beside an adapter that we wrote.
 EMBED_TOKENS = "embed_tokens"
 LM_HEAD = "lm_head"
 VOCABULARY_LAYERS = frozenset({EMBED_TOKENS, LM_HEAD})  # The two layers that have a row for each token.
+TrainVision = Literal["none", "projector", "all"]
+_VISION_TOWERS = frozenset({"vision_model", "vision_tower", "visual"})
+_VISION_PROJECTORS = frozenset({"connector", "embed_vision", "merger", "multi_modal_projector"})
 _USUAL_NAMES = {
     **dict.fromkeys(("wte", "word_embeddings", "embed_in", "tok_embeddings", "embeddings"), EMBED_TOKENS),
     "embed_out": LM_HEAD,
@@ -36,6 +39,11 @@ def usual_name(module: str) -> str:
     return _USUAL_NAMES.get(name, name)
 
 
+def is_vision_module(module: str) -> bool:
+    """Tell whether a module is the vision tower or the projector of a model that trains on pictures."""
+    return usual_name(module) in _VISION_TOWERS | _VISION_PROJECTORS
+
+
 def modules_of_adapter(peft_config: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """Return which of the embeddings and the LM head have LoRA in a PEFT adapter, and the modules that it saves."""
     targets = peft_config.get("target_modules")
@@ -44,7 +52,15 @@ def modules_of_adapter(peft_config: Mapping[str, Any]) -> tuple[list[str], list[
     saved = {usual_name(name) if usual_name(name) in VOCABULARY_LAYERS else name for name in names}
     if peft_config.get("ensure_weight_tying") and saved & VOCABULARY_LAYERS:  # PEFT then lists only one of the two.
         saved |= VOCABULARY_LAYERS
-    return sorted(adapted), sorted(saved)
+    return sorted(adapted), sorted(name for name in saved if not is_vision_module(name))
+
+
+def vision_of_adapter(peft_config: Mapping[str, Any]) -> TrainVision:
+    """Return the `tuning.train_vision` that a PEFT adapter was trained with."""
+    saved = set(map(usual_name, peft_config.get("modules_to_save") or ()))
+    if saved & _VISION_TOWERS:
+        return "all"
+    return "projector" if saved & _VISION_PROJECTORS else "none"
 
 
 def adapter_folder(path: str) -> Path:
@@ -197,6 +213,14 @@ class Tuning(Section):
     """Modules that are trained in full beside the adapters, such as `[embed_tokens,lm_head]`."""
     train_untrained_tokens: bool = True
     """Train the embeddings of chat tokens that the data uses and the base model never learned, beside the adapters."""
+    train_vision: TrainVision = "none"
+    """For data with pictures: also train the `projector`, or `all` of the vision tower with it. They train in full,
+    under LoRA too. `true` means `all`. A frozen tower's features are computed once per picture, and cached."""
+
+    @field_validator("train_vision", mode="before")
+    @classmethod
+    def _accept_booleans(cls, value: Any) -> Any:
+        return {"true": "all", "false": "none"}.get(str(value).lower(), value)
 
     @model_validator(mode="after")
     def _check_no_overlap(self) -> Self:
@@ -261,9 +285,11 @@ class Tuning(Section):
             given = getattr(self, key)
             if missing := [name for name in modules if usual_name(name) not in map(usual_name, given)]:
                 overrides.append(f"'recipes.tuning.{key}=[{','.join([*given, *missing])}]'")
+        if (vision := vision_of_adapter(saved)) != "none" and self.train_vision not in (vision, "all"):
+            overrides.append(f"recipes.tuning.train_vision={vision}")
         if overrides:
             raise ValueError(f"model.adapter was trained with other settings. Add {' '.join(overrides)}")
 
     def unused_keys(self) -> dict[str, str]:
-        adapter_keys = [] if self.uses_adapters else [key for key in Tuning.model_fields if key != "method"]
-        return dict.fromkeys(adapter_keys, "full tuning has no adapters")
+        adapter_keys = [key for key in Tuning.model_fields if key not in ("method", "train_vision")]
+        return dict.fromkeys([] if self.uses_adapters else adapter_keys, "full tuning has no adapters")

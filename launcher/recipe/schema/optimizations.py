@@ -12,6 +12,7 @@ class Optimization(StrEnum):
     FUSED_MLP = "fused_mlp"
     GROUPED_EXPERTS = "grouped_experts"
     CHUNKED_LOSS = "chunked_loss"
+    IMAGE_CACHE = "image_cache"
     PACKING = "packing"
     FUSED_ROPE = "fused_rope"
     VARLEN_ATTENTION = "varlen_attention"

@@ -43,6 +43,10 @@ class TrainedWeights:
         self.reader.read_into(state)
         return {name: state[key] for name, key in keys.items()}
 
+    @property
+    def names(self) -> list[str]:
+        return [key.removeprefix(f"{WEIGHTS}/") for key in self.reader.shapes if key.startswith(f"{WEIGHTS}/")]
+
     def has(self, name: str) -> bool:
         return f"{WEIGHTS}/{name}" in self.reader.shapes
 

@@ -170,7 +170,7 @@ def evaluate_after_training(training: TrainingContext, plan: ExecutionPlan, step
         if config.recipes.tuning.uses_adapters:
             adapter = Path(scratch, "adapter")
             write_tuned_model(config, read, dtype, adapter)
-            model = ModelSpec(with_model(config, name, str(adapter)), ModelSource(config), plan)
+            model = ModelSpec(with_model(config, name, str(adapter)), ModelSource(config, trained=read.names), plan)
             names: Row = {MODEL: name, "adapter": str(outputs.model_dir)}
         else:
             model = ModelSpec(config, FullyTunedSource(config, read), plan)

@@ -21,11 +21,11 @@ from launcher.training.model.fused.lora import ADAPTER_NAME, FastLoraLinear
 from launcher.training.model.saved_modules import find_saved_modules
 from launcher.training.model.structure import decoder_blocks, is_within, text_parameters, vocabulary_layers
 from launcher.training.model.trainable_tokens import ROWS
+from launcher.training.model.weight_names import PEFT_PREFIX
 
 logger = logging.getLogger(__name__)
 ADAPTER_FILE = "adapter_model.safetensors"
 _ZERO_ROW_LORA_B = 0.01
-PEFT_PREFIX = "base_model.model."
 PEFT_ROWS = "token_adapter.trainable_tokens_delta"  # Despite its name, it holds the rows themselves.
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ from launcher.recipe.secrets import hub_token
 from launcher.support.errors import Refusal
 from launcher.training.model.resizing import AddedTokens
 from launcher.training.model.structure import is_tied, parameter_refs, vocabulary_layers
+from launcher.training.model.weight_names import starting_adapter_keys, were_trained_with_images
 
 logger = logging.getLogger(__name__)
 _COMPARE_CHUNK_ROWS = 4096
@@ -94,14 +95,18 @@ class ModelSource:
     """A model on the Hugging Face Hub, on S3 or in a folder: its config, its files, and its tensors by name.
 
     Its config, models and tensors all have the rows of `model.special_tokens`, as if the files held them.
+
+    `with_images` gives the class of `AutoModelForImageTextToText`, in which some families' weights have other names.
+    So does an adapter that was trained with pictures, or `trained`, the names of such a run's weights.
     """
 
     reads_from_files = True  # False in a subclass whose `read` gets tensors elsewhere.
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, with_images: bool = False, trained: Collection[str] = ()) -> None:
         transformers_logging.disable_progress_bar()
         self.name = config.recipes.model.name_or_path
         self.revision = config.recipes.model.revision if is_hub_model(self.name) else None
+        self.tokenizer_files = partial(TokenizerFiles.of, config)  # Finding them may take a download.
         self._hub_options = {"token": hub_token(config), "revision": self.revision}
         self._trust_remote_code = config.recipes.model.trust_remote_code
         try:
@@ -114,6 +119,9 @@ class ModelSource:
             )
         except (OSError, ValueError) as error:
             raise Refusal(f"recipes.model.name_or_path: cannot load {self.name}: {error}") from error
+        trained = [*trained, *starting_adapter_keys(config.recipes.model)]
+        self.with_images = with_images or were_trained_with_images(trained, self.config)
+        self.auto_class = AutoModelForImageTextToText if self.with_images else auto_class(self.config)
         self.quantization: str | None = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
         self._dequantizer = None
         if self.quantization == "mxfp4":  # It has no backward pass.
@@ -172,7 +180,7 @@ class ModelSource:
             config = copy.deepcopy(self.config)
             if as_stored and self.added_tokens:
                 config.get_text_config().vocab_size = self.added_tokens.stored_size
-            model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=self._trust_remote_code)
+            model = self.auto_class.from_config(config, dtype=dtype, trust_remote_code=self._trust_remote_code)
         model.tie_weights()
         return model
 
@@ -223,7 +231,7 @@ class ModelSource:
         if self._dequantizer and not folder:
             options["quantization_config"] = Mxfp4Config(dequantize=True)
         options["use_kernels"] = False  # By default transformers would download kernels from the Hub on CUDA.
-        model = auto_class(self.config).from_pretrained(folder or self.location, **options, **self._hub_options)
+        model = self.auto_class.from_pretrained(folder or self.location, **options, **self._hub_options)
         if self.added_tokens and not folder:
             self._add_tokens(model, self.added_tokens)
         return model

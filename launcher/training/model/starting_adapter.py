@@ -17,9 +17,10 @@ from launcher.support.errors import Refusal
 from launcher.support.files import read_json
 from launcher.training.distributed.mesh import Mesh
 from launcher.training.distributed.sharding import local_shard
-from launcher.training.model.adapters import ADAPTER_FILE, PEFT_PREFIX, PEFT_ROWS, matching_names, peft_key
+from launcher.training.model.adapters import ADAPTER_FILE, PEFT_ROWS, matching_names, peft_key
 from launcher.training.model.structure import vocabulary_layers
 from launcher.training.model.trainable_tokens import ROWS
+from launcher.training.model.weight_names import PEFT_PREFIX, image_text_key
 
 # What PEFT calls a frozen weight of the embeddings or the LM head, by the layer that wraps it. It saves them when it
 # has resized them, or has put LoRA on them.
@@ -58,6 +59,10 @@ class StartingAdapter:
         peft_config = read_json(self._folder / ADAPTER_CONFIG) or {}
         self._token_indices = trainable_token_indices(peft_config)
         self._target_parameters = peft_config.get("target_parameters") or []
+
+    def rename_for_images(self, network: Any) -> None:
+        """Let an adapter that was trained on text alone go into the model with the tower, whose names may differ."""
+        self._tensors = {image_text_key(key, network): tensor for key, tensor in self._tensors.items()}
 
     def _no_place_error(self, key: str) -> Refusal:
         return Refusal(

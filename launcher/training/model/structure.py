@@ -58,8 +58,13 @@ def in_backward_order(model: Any, *, sharded: bool) -> list[nn.Parameter]:
 
 
 def text_parameters(model: Any) -> set[nn.Parameter]:
-    """Return the parameters that text uses: not a vision or audio tower, nor the layers that attend to one."""
+    """Return the parameters that text uses: not a vision or audio tower, nor the layers that attend to one.
+
+    Those layers do count in a model that has the tower too, which only a job with pictures builds.
+    """
     used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    if hasattr(model.config, "vision_config"):
+        return used
     blocks = list(decoder_blocks(model).values())
     for index in getattr(model.config.get_text_config(), "cross_attention_layers", None) or ():
         used -= set(blocks[index].parameters())

@@ -70,8 +70,9 @@ class ExportCheck:
         return [tokenizer.apply_chat_template([*system, *chat], **options) for chat in self._chats]
 
     def _source(self, folder: Path) -> ModelSource:
-        is_adapter = (folder / ADAPTER_CONFIG).exists()
-        return ModelSource(self._config) if is_adapter else saved_model_source(self._config, folder)
+        if (folder / ADAPTER_CONFIG).exists():
+            return ModelSource(self._config, trained=tensor_shapes(folder))
+        return saved_model_source(self._config, folder)
 
     def _can_run(self) -> bool:
         """Tell whether the trained model can run here. If not, say that only the tokens were compared."""

@@ -17,6 +17,7 @@ from transformers import AutoTokenizer
 from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.data.model.adapter import system_prompt_of, template_kwargs_of, write_base_record
+from launcher.data.model.weights import tensor_shapes
 from launcher.data.prepare import load_chat_format
 from launcher.data.tokenization.tokenizer_export import save_tokenizer
 from launcher.recipe.schema import Config
@@ -31,7 +32,7 @@ from launcher.training.checkpoints.directory import CheckpointDirectory, Trained
 from launcher.training.checkpoints.storage import Tensors
 from launcher.training.model import structure
 from launcher.training.model.adapters import ADAPTER_FILE, add_adapters, peft_key
-from launcher.training.model.source import ModelSource, auto_class
+from launcher.training.model.source import ModelSource
 from launcher.training.outputs.peft_adapter import peft_adapter, replace_weights, unties_head
 from launcher.training.outputs.rounding import RoundingError
 from launcher.training.outputs.transformers4 import add_config_keys, add_tokenizer_keys
@@ -154,7 +155,7 @@ class FullyTunedSource(ModelSource):
     reads_from_files = False
 
     def __init__(self, config: Config, read_trained: TrainedWeights) -> None:
-        super().__init__(config)
+        super().__init__(config, trained=read_trained.names)
         self._read_trained = read_trained
 
     def read(self, names: Collection[str], dtype: torch.dtype) -> Tensors:
@@ -225,7 +226,7 @@ def write_tuned_model(config: Config, read_trained: TrainedWeights, dtype: torch
         tuned = FullyTunedSource(config, read_trained)
         _write_full_model(config, tuned, _read_blocks(tuned), dtype, to, trained=None)
         return
-    source = ModelSource(config)
+    source = ModelSource(config, trained=read_trained.names)
     adapter_config, tensors = peft_adapter(source, config.recipes.tuning, read_trained)
     adapter_config.base_model_name_or_path = source.name
     adapter_config.revision = source.revision
@@ -239,7 +240,7 @@ def write_tuned_model(config: Config, read_trained: TrainedWeights, dtype: torch
 
 def write_merged_model(config: Config, adapter: Path, dtype: torch.dtype, to: Path) -> None:
     """Merge an adapter, in float32, into the base model as published, and never into QLoRA's 4-bit copy of it."""
-    source = ModelSource(config)
+    source = ModelSource(config, trained=tensor_shapes(adapter))
     if source.quantization:
         raise Refusal(f"Adapters cannot be merged into {source.quantization} weights. Load {adapter} with PEFT.")
     network = source.meta_model(torch.float32)
@@ -276,8 +277,9 @@ def copy_adapter(config: Config, adapter: Path, dtype: torch.dtype, to: Path) ->
 
 def auto_class_name(config: Config, folder: Path) -> str:
     """Return the name of the class that loads the model in this folder, or else the run's base model."""
-    source = saved_model_source(config, folder) if (folder / "config.json").exists() else ModelSource(config)
-    return str(auto_class(source.config).__name__)
+    if (folder / "config.json").exists():
+        return str(saved_model_source(config, folder).auto_class.__name__)
+    return str(ModelSource(config, trained=tensor_shapes(folder)).auto_class.__name__)
 
 
 def write_model_cards(config: Config, outputs: OutputFolder, step: int) -> None:

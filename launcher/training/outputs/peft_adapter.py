@@ -19,7 +19,6 @@ from launcher.training.checkpoints.directory import TrainedWeights
 from launcher.training.checkpoints.storage import Tensors
 from launcher.training.model import structure
 from launcher.training.model.adapters import (
-    PEFT_PREFIX,
     PEFT_ROWS,
     add_adapters,
     lora_config,
@@ -29,6 +28,8 @@ from launcher.training.model.adapters import (
 from launcher.training.model.saved_modules import find_saved_modules
 from launcher.training.model.source import ModelSource
 from launcher.training.model.trainable_tokens import ROWS, layers_with_trainable_tokens
+from launcher.training.model.vision.registry import family_of
+from launcher.training.model.weight_names import PEFT_PREFIX
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,8 @@ def peft_adapter(source: ModelSource, tuning: Tuning, trained: TrainedWeights) -
     tied = structure.is_tied(network)
     layers = {usual: name for usual, (name, _) in structure.vocabulary_layers(network).items()}
     saved_modules = find_saved_modules(network, tuning)
+    if source.with_images:
+        saved_modules += family_of(source.config).trained_modules(tuning.train_vision)
     saved_names = [name for name in network.state_dict() if structure.is_within(name, saved_modules)]
     modules_to_save = shortest_names(saved_modules, [name for name, _ in network.named_modules()])
     config = add_adapters(network, lora_config(network, tuning))

@@ -9,8 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from launcher.recipe.schema.model import TrainVision
 from launcher.training.batching.micro_batch import on_device
 from launcher.training.model.attention import AttentionFunction
+from launcher.training.model.structure import is_within
 
 ProcessorOutput = Mapping[str, torch.Tensor]  # Of the image processor, for a batch of one picture.
 
@@ -60,11 +62,20 @@ class VisionFamily(ABC):
 
     tower_name: ClassVar[str]  # The modules' names in the model of `AutoModelForImageTextToText`.
     projector_name: ClassVar[str]
+    has_cross_attention: ClassVar[bool] = False  # A picture is then one token, however many features it has.
 
     def __init__(self, network: Any) -> None:
         self.network = network
         self.tower = network.get_submodule(self.tower_name)
         self.projector = network.get_submodule(self.projector_name)
+
+    @classmethod
+    def trained_modules(cls, train_vision: TrainVision) -> list[str]:
+        """Return the names of the modules that `tuning.train_vision` trains. None of them is within another."""
+        if train_vision != "all":
+            return [cls.projector_name] if train_vision == "projector" else []
+        has_own_projector = is_within(cls.projector_name, [cls.tower_name])
+        return [cls.tower_name] if has_own_projector else [cls.tower_name, cls.projector_name]
 
     @abstractmethod
     def encode(self, inputs: ProcessorOutput) -> torch.Tensor:

@@ -48,11 +48,6 @@ class FeatureCache:
     def _path(self, digest: str) -> Path:
         return self.folder / digest[:2] / digest
 
-    def has(self, digest: str) -> bool:
-        with suppress(OSError):
-            return self._path(digest).is_file()
-        return False
-
     def read(self, digest: str) -> ImageFeatures | None:
         """Return a picture's features on the host, or None if they have to be computed."""
         try:

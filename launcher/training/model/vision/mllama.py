@@ -36,6 +36,7 @@ class _PackedCrossAttention:
 class Mllama(VisionFamily):
     tower_name = "model.vision_model"
     projector_name = "model.multi_modal_projector"
+    has_cross_attention = True
 
     def encode(self, inputs: ProcessorOutput) -> torch.Tensor:
         names = "pixel_values", "aspect_ratio_ids", "aspect_ratio_mask"

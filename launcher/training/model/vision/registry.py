@@ -7,18 +7,15 @@ from launcher.support.errors import Refusal
 from launcher.training.model.vision.family import VisionFamily
 from launcher.training.model.vision.gemma4 import Gemma4
 from launcher.training.model.vision.idefics3 import Idefics3
-from launcher.training.model.vision.llama4 import Llama4
 from launcher.training.model.vision.mllama import Mllama
 from launcher.training.model.vision.qwen3_5 import Qwen3_5
 
 FAMILIES: Mapping[str, type[VisionFamily]] = {
     "gemma4": Gemma4,
     "idefics3": Idefics3,
-    "llama4": Llama4,
     "mllama": Mllama,
     "qwen3_5": Qwen3_5,
     "qwen3_5_moe": Qwen3_5,
-    "smolvlm": Idefics3,
 }
 
 
