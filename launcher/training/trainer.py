@@ -83,7 +83,8 @@ class Trainer:
         technique.check_installed(recipe)
         if recipe.training.fp8:
             require_fp8(self._mesh.device)
-        self.runner = ModelRunner(context, plan, ModelSource(context.config), context.checkpoints.token_ids)
+        source = ModelSource(context.config, with_images=context.data.has_images)
+        self.runner = ModelRunner(context, plan, source, context.checkpoints.token_ids)
         if recipe.training.fp8:
             convert_to_fp8(self.runner.model.network)
         if recipe.model.adapter:

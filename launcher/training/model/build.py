@@ -24,6 +24,7 @@ from launcher.training.model.saved_modules import find_saved_modules, train_in_f
 from launcher.training.model.source import ModelSource
 from launcher.training.model.starting_adapter import StartingAdapter
 from launcher.training.model.trainable_tokens import add_trainable_tokens, layers_with_trainable_tokens
+from launcher.training.model.vision.encoder import ImageEncoder
 from launcher.training.model.wrapper import ModelWrapper
 
 logger = logging.getLogger(__name__)
@@ -99,6 +100,14 @@ def _prepare_vocabulary_layers(network: Any, recipe: Recipe, token_ids: Sequence
     add_trainable_tokens(network, with_rows, token_ids)
 
 
+def _load_frozen_vision(network: Any, encoder: ImageEncoder, source: ModelSource, plan: ExecutionPlan) -> None:
+    """Load the vision weights that do not train, whole and in the compute dtype. FSDP leaves them alone."""
+    refs = {name: ref for name, ref in structure.parameter_refs(network).items() if encoder.is_frozen(name)}
+    refs = {name: ref for name, ref in refs.items() if isinstance(ref.get(), nn.Parameter)}
+    tensors = source.read(list(refs), getattr(torch, plan.dtype))
+    structure.assign_tensors(refs, {name: each.to(encoder.device) for name, each in tensors.items()}, source.name)
+
+
 def build_model(
     recipe: Recipe,
     plan: ExecutionPlan,
@@ -120,9 +129,18 @@ def build_model(
     network = _create_network(recipe, source, dtype, device)
     total = sum(weight.numel() for weight in source.meta_model(dtype).parameters())
     blocks = structure.decoder_blocks(network)
-    unused = set(network.parameters()) - structure.text_parameters(network)
+    encoder = None
+    if source.with_images:
+        train_vision = "none" if frozen else tuning.train_vision
+        encoder = ImageEncoder(network, source.tokenizer_files, train_vision, getattr(torch, plan.dtype), device)
+        if not source.quantization:
+            _load_frozen_vision(network, encoder, source, plan)
+    unused = {weight for name, weight in network.named_parameters() if not (encoder and encoder.trains(name))}
+    unused -= structure.text_parameters(network)
     refs = {name: ref for name, ref in structure.parameter_refs(network).items() if ref.get() not in unused}
     saved_modules = [] if frozen else find_saved_modules(network, tuning)
+    if encoder and tuning.uses_adapters:
+        saved_modules += encoder.trained_modules
     to_quantize = _names_to_quantize(refs, network) if tuning.method == "qlora" else set()
     to_quantize = {name for name in to_quantize if not structure.is_within(name, saved_modules)}
     by_shard = _names_to_read_by_shard(refs, network, recipe, token_ids) if plan.shard_size > 1 else set()
@@ -130,13 +148,15 @@ def build_model(
         by_shard -= to_quantize
     saved_by_block = structure.names_by_block(saved_modules, blocks)
     starting_adapter = StartingAdapter(recipe.model) if recipe.model.adapter else None
-    for weight in unused:  # They stay on the meta device.
+    if starting_adapter and encoder:
+        starting_adapter.rename_for_images(network)
+    for weight in unused:  # They stay on the meta device, unless they are a frozen tower's that the job needs.
         weight.requires_grad_(False)
     if frozen:
         network.requires_grad_(False)
     elif tuning.uses_adapters:
         adapters.add_adapters(network, adapters.lora_config(network, tuning))
-    model = ModelWrapper(network, plan, recipe.training, mesh)
+    model = ModelWrapper(network, plan, recipe.training, mesh, encoder)
     if recipe.training.compile and not model.packs:
         logger.warning("recipes.training.compile has no effect on a model that cannot be packed.")
     sharding = Sharding(model, mesh, plan)

@@ -33,6 +33,7 @@ from launcher.training.model.structure import decoder_blocks
 from launcher.training.model.tiling import Tiling
 from launcher.training.model.token_selection import select_tokens
 from launcher.training.model.trainable_tokens import ROWS
+from launcher.training.model.vision.encoder import ImageEncoder
 
 logger = logging.getLogger(__name__)
 LossFunction = Callable[[HeadOutput, MicroBatch], torch.Tensor]
@@ -60,10 +61,18 @@ def _no_aux_loss_error(network: Any) -> Refusal:
 class ModelWrapper(nn.Module):
     """The root module. It computes the loss inside its forward pass, while FSDP has the LM head's weight gathered."""
 
-    def __init__(self, network: Any, plan: ExecutionPlan, training: TrainingConfig, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        network: Any,
+        plan: ExecutionPlan,
+        training: TrainingConfig,
+        mesh: Mesh,
+        image_encoder: ImageEncoder | None = None,
+    ) -> None:
         super().__init__()
         router_aux_loss = training.router_aux_loss
         self.network = network
+        self.image_encoder = image_encoder  # Only in a job with pictures.
         self.dtype: torch.dtype = getattr(torch, plan.dtype)
         self.chunk_tokens = plan.logit_chunk_tokens
         config = network.config.get_text_config()
@@ -77,7 +86,7 @@ class ModelWrapper(nn.Module):
                 raise _no_aux_loss_error(network)
         architecture = architecture_of(config.to_dict())
         self._compiles_blocks = training.compile
-        self._fast_forwards = FastForwards(network)
+        self._fast_forwards = FastForwards(network.get_decoder() if image_encoder else network)
         available = set(Optimization) - self._fast_forwards.without_modules
         if not needs_compute_copies(network, plan):
             available.remove(Optimization.COMPUTE_COPIES)
@@ -89,6 +98,8 @@ class ModelWrapper(nn.Module):
         self._cp_group = ContextParallelGroup(mesh)
         if plan.context_parallel == 1:
             available.remove(Optimization.CONTEXT_PARALLEL)
+        if not (image_encoder and image_encoder.can_cache):
+            available.remove(Optimization.IMAGE_CACHE)
         if not architecture.known:
             available.remove(Optimization.CHUNKED_LOSS)
         # The load-balancing loss counts a token as often as it occurs, and dropout is drawn for each occurrence.
@@ -124,6 +135,8 @@ class ModelWrapper(nn.Module):
             self.tiling.install()
         if self.recurrent_layers:
             self.recurrent_layers.wants_kernel = self.uses(Optimization.SCAN_KERNEL)
+        if self.image_encoder:
+            self.image_encoder.uses_cache = self.uses(Optimization.IMAGE_CACHE)
         use_flash_attention_3(self.uses(Optimization.FLASH_ATTENTION_3))
         for module in self.network.modules():
             if isinstance(module, FastLoraLinear):

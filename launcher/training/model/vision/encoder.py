@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -54,20 +54,25 @@ class ImageEncoder:
     """
 
     def __init__(
-        self, network: Any, files: TokenizerFiles, train_vision: TrainVision, dtype: torch.dtype, device: torch.device
+        self,
+        network: Any,
+        find_files: Callable[[], TokenizerFiles],
+        train_vision: TrainVision,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         self.family = family_of(network.config)(network)
         self.trained_modules = self.family.trained_modules(train_vision)
         self.can_cache = train_vision != "all"
         self.uses_cache = self.can_cache
         self._network = network
-        self._files = files
+        self._find_files = find_files
         self._dtype = dtype
-        self._device = device
+        self.device = device
 
     @cached_property
     def processor(self) -> ImageProcessor:
-        return load_image_processor(self._files)
+        return load_image_processor(self._find_files())
 
     def trains(self, name: str) -> bool:
         """Tell whether the weight with this name is a vision weight that trains."""
@@ -81,18 +86,18 @@ class ImageEncoder:
     def cache(self) -> FeatureCache:
         frozen = {name: tensor for name, tensor in self._network.state_dict().items() if self.is_frozen(name)}
         settings = self._network.config.vision_config.to_json_string(use_diff=False)
-        computation = [transformers.__version__, self._device.type, str(self._dtype)]
+        computation = [transformers.__version__, self.device.type, str(self._dtype)]
         return FeatureCache(stable_hash(weights_digest(frozen), settings, self.processor.key, computation))
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32, cache_enabled=False)
+        return torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32, cache_enabled=False)
 
     def _pixels(self, digest: str) -> ProcessorOutput:
         return {name: torch.from_numpy(values) for name, values in self.processor.pixels(digest).items()}
 
     def _compute(self, pixels: ProcessorOutput) -> ImageFeatures:
         """Run the tower, and the projector too if it is frozen."""
-        inputs = {name: _to_device(tensor, self._device) for name, tensor in pixels.items()}
+        inputs = {name: _to_device(tensor, self.device) for name, tensor in pixels.items()}
         inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
         if self.can_cache:
             self.family.tower.eval()
@@ -134,7 +139,7 @@ class ImageEncoder:
         for digest, loaded in zip(unique, self._load_ahead(unique) if unique else (), strict=True):
             if isinstance(loaded, Mapping):
                 loaded = self._compute_once(digest, loaded) if self.uses_cache else self._compute(loaded)
-            values = _to_device(loaded.values, self._device)
+            values = _to_device(loaded.values, self.device)
             if self.trained_modules:
                 with self._autocast():
                     values = self.family.project(values).to(self._dtype)
@@ -168,7 +173,7 @@ class ImageEncoder:
                 self._require_matching_count(images[-1])
             placed.append(PlacedSequence(indices, images))
         hidden_size = self._network.config.get_text_config().hidden_size
-        zeros = torch.zeros(1, hidden_size, dtype=self._dtype, device=self._device)
+        zeros = torch.zeros(1, hidden_size, dtype=self._dtype, device=self.device)
         if weights := self._trainable_weights():
             zeros = _ZerosFrom.apply(zeros, *weights)
         return ImageBatch(shape, placed, torch.cat([zeros, *(each.values for each in features.values())]))
@@ -189,5 +194,5 @@ class ImageEncoder:
         length = len(sequence.ids)
         batch = self.batch([sequence], [np.arange(length)], (1, length))
         with self.family.with_features(batch, packed=False):
-            embeddings = self._network.get_input_embeddings()(on_device(sequence.ids[None], self._device))
+            embeddings = self._network.get_input_embeddings()(on_device(sequence.ids[None], self.device))
         return embeddings[0], self.family.positions(length, batch.sequences[0].images)
