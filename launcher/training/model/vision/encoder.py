@@ -89,8 +89,9 @@ class ImageEncoder:
         computation = [transformers.__version__, self.device.type, str(self._dtype)]
         return FeatureCache(stable_hash(weights_digest(frozen), settings, self.processor.key, computation))
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32, cache_enabled=False)
+    def _autocast(self, *, trains: bool) -> torch.autocast:
+        """Weights that train are cast once. Autograd would otherwise keep a copy of them for each picture."""
+        return torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32, cache_enabled=trains)
 
     def _pixels(self, digest: str) -> ProcessorOutput:
         return {name: torch.from_numpy(values) for name, values in self.processor.pixels(digest).items()}
@@ -101,7 +102,8 @@ class ImageEncoder:
         inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
         if self.can_cache:
             self.family.tower.eval()
-        with self._autocast(), torch.set_grad_enabled(torch.is_grad_enabled() and not self.can_cache):
+        trains = torch.is_grad_enabled() and not self.can_cache
+        with self._autocast(trains=trains), torch.set_grad_enabled(trains):
             values = self.family.encode(inputs)
             if not self.trained_modules:
                 values = self.family.project(values)
@@ -141,7 +143,7 @@ class ImageEncoder:
                 loaded = self._compute_once(digest, loaded) if self.uses_cache else self._compute(loaded)
             values = _to_device(loaded.values, self.device)
             if self.trained_modules:
-                with self._autocast():
+                with self._autocast(trains=torch.is_grad_enabled()):
                     values = self.family.project(values).to(self._dtype)
             found[digest] = ImageFeatures(values, loaded.grid)
         return found

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -39,19 +39,21 @@ class ImageBatch:
     # (rows, hidden size), with each picture once. Row 0 is zeros. Through it, every trainable vision weight gets a
     # gradient even where there is no picture, so that all ranks send FSDP's collectives alike.
     features: torch.Tensor
+    # Under context parallelism, the tokens that this rank runs. `shape` includes the padding that this may reach into.
+    own_tokens: slice = field(default_factory=lambda: slice(None))
 
     @property
     def has_images(self) -> bool:
         return any(sequence.images for sequence in self.sequences)
 
     def placeholders(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the flat index of each placeholder in `input_ids`, and its row of `features`."""
+        """Return the flat index of each placeholder among this rank's tokens, and its row of `features`."""
         rows = np.zeros(self.shape[0] * self.shape[1], np.int64)
         for sequence in self.sequences:
             for image in sequence.images:
                 rows[sequence.token_indices[image.tokens]] = image.rows
-        indices = np.flatnonzero(rows)
-        return indices, rows[indices]
+        indices = np.flatnonzero(rows[self.own_tokens])
+        return indices, rows[self.own_tokens][indices]
 
 
 class VisionFamily(ABC):

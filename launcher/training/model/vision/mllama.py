@@ -65,8 +65,8 @@ class Mllama(VisionFamily):
                 visible = (*visible, real_tiles) if start == previous + 1 else (real_tiles,)  # Neighbors stay visible.
                 groups[token_indices[start:]] = numbers[visible]
                 previous = start
-        tokens = {visible: np.flatnonzero(groups == number) for visible, number in numbers.items()}
-        return {visible: each for visible, each in tokens.items() if len(each)}, follows_image
+        tokens = {visible: np.flatnonzero(groups[batch.own_tokens] == number) for visible, number in numbers.items()}
+        return {visible: each for visible, each in tokens.items() if len(each)}, follows_image[batch.own_tokens]
 
     def _cross_attention_inputs(self, batch: ImageBatch, *, packed: bool) -> dict[str, Any]:
         features = batch.features
