@@ -23,6 +23,8 @@ class PaddedBatch:
     ids: torch.Tensor  # (sequences, tokens)
     attention_mask: torch.Tensor | None  # None if no row has padding.
     logit_indices: torch.Tensor  # (labels,): the token that predicts each label, as an index into the flattened rows.
+    sequences: Sequence[TokenSequence]
+    token_indices: Sequence[np.ndarray]  # For each sequence, where the flattened rows have its tokens.
 
 
 class MicroBatch:
@@ -35,7 +37,7 @@ class MicroBatch:
         self.indices = list(indices)  # Each example's index in its dataset, by which a loss looks up its values.
         # A rank with no examples runs a dummy sequence, because FSDP needs all ranks in every forward pass.
         dummy = [TokenSequence(np.zeros(2, np.int32), np.array([False, True]))]
-        self._sequences = sequences = [sequence for example in examples for sequence in example.sequences] or dummy
+        self.sequences = sequences = [sequence for example in examples for sequence in example.sequences] or dummy
         # A sequence's last token is only ever a label, so it is not an input.
         tree = PrefixTree([sequence.keys[:-1] for sequence in sequences], share=share)
         loss_mask = np.concatenate([sequence.loss_mask[1:] for sequence in sequences])
@@ -43,6 +45,7 @@ class MicroBatch:
         self.label_counts = [int(sequence.loss_mask[1:].sum()) for sequence in sequences]
         self.lengths = tree.lengths
         self.paths = tree.paths
+        self.token_indices = tree.token_indices  # For each sequence, where `ids` has its tokens.
         self.host_logit_indices = logit_indices
         self.ids = on_device(tree.flatten([each.ids[:-1] for each in sequences]), device)  # (tokens,)
         self.positions = on_device(tree.positions, device)  # (tokens,)
@@ -52,12 +55,14 @@ class MicroBatch:
 
     def padded(self) -> PaddedBatch:
         """Return the same sequences and labels, padded, for a model that cannot be packed."""
-        lengths = np.array([len(sequence.ids) - 1 for sequence in self._sequences])
+        lengths = np.array([len(sequence.ids) - 1 for sequence in self.sequences])
         is_token = np.arange(lengths.max()) < lengths[:, None]
         ids = np.zeros(is_token.shape, np.int64)
-        ids[is_token] = np.concatenate([sequence.ids[:-1] for sequence in self._sequences])
+        ids[is_token] = np.concatenate([sequence.ids[:-1] for sequence in self.sequences])
         predicts_label = np.zeros_like(is_token)
-        predicts_label[is_token] = np.concatenate([sequence.loss_mask[1:] for sequence in self._sequences])
+        predicts_label[is_token] = np.concatenate([sequence.loss_mask[1:] for sequence in self.sequences])
         device = self.ids.device
         attention_mask = None if is_token.all() else on_device(is_token, device)
-        return PaddedBatch(on_device(ids, device), attention_mask, on_device(np.flatnonzero(predicts_label), device))
+        logit_indices = on_device(np.flatnonzero(predicts_label), device)
+        token_indices = [row * ids.shape[1] + np.arange(length) for row, length in enumerate(lengths)]
+        return PaddedBatch(on_device(ids, device), attention_mask, logit_indices, self.sequences, token_indices)

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -187,7 +189,27 @@ class ModelWrapper(nn.Module):
                 block.gradient_checkpointing = False  # type: ignore[assignment]
 
     def _run_network(self, batch: MicroBatch | PaddedBatch, shard: TokenShard | None) -> Any:
-        options: dict[str, Any] = {"use_cache": False}
+        if not self.image_encoder:
+            return self._run_text_model(batch, shard)
+        family = self.image_encoder.family
+        packed = isinstance(batch, MicroBatch)
+        rows, columns = (1, sum((shard or batch).lengths)) if isinstance(batch, MicroBatch) else batch.ids.shape
+        images = self.image_encoder.batch(batch.sequences, batch.token_indices, (rows, columns))
+        if shard:
+            start = shard.group.rank * len(shard.ids)
+            images = replace(images, own_tokens=slice(start, start + len(shard.ids)))
+        inputs = family.model_inputs(images, batch.ids, packed=packed)
+        with family.with_features(images, packed=packed):
+            return self._run_text_model(batch, shard, partial(family.packed_attention, batch=images), **inputs)
+
+    def _run_text_model(
+        self,
+        batch: MicroBatch | PaddedBatch,
+        shard: TokenShard | None,
+        adapt_attention: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        options["use_cache"] = False
         if self._aux_loss_weight:
             options["output_router_logits"] = True
         if isinstance(batch, PaddedBatch):
@@ -197,12 +219,15 @@ class ModelWrapper(nn.Module):
             return self.network(input_ids=batch.ids, **options)
         own = shard or batch
         packed = PackedAttention(own.lengths, own.paths, varlen=self.uses(Optimization.VARLEN_ATTENTION))
+        if adapt_attention:
+            packed = adapt_attention(packed)
         attention: AttentionFunction = UlyssesAttention(packed, shard) if shard else packed
         if self.recurrent_layers:
             options |= self.recurrent_layers.options(batch)
         skips_tokens = self.uses(Optimization.LAST_MLP_AT_LABELS) and len(own.output_indices) < len(own.ids)
+        options.setdefault("position_ids", own.positions[None])
         with use_attention(attention, own.output_indices if skips_tokens else None):
-            return self.network(input_ids=own.ids[None], position_ids=own.positions[None], **options)
+            return self.network(input_ids=own.ids[None], **options)
 
     def _run(self, batch: MicroBatch, shard: TokenShard | None) -> tuple[HeadOutput, Any]:
         """Return the LM head's output at this rank's labels, and the network's own output."""
