@@ -63,6 +63,20 @@ class _PackingInfo:
         return self  # Gemma 4 slices its mask, and keeps all of it when it is asked for every position's logits.
 
 
+def repeated_unless_flash(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the keys and values to give torch's attention: repeated for each query head, where its kernel needs that.
+
+    On CUDA only the flash kernel supports grouped queries. Without it, torch would build the full score matrix.
+    """
+    flash = mask is None and query.dtype != torch.float32 and query.shape[-1] <= MAX_FLASH_HEAD_SIZE
+    if flash or not query.is_cuda:
+        return key, value
+    groups = query.shape[1] // key.shape[1]
+    return key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+
+
 def _sdpa(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, sink: bool, **options: Any
 ) -> torch.Tensor:
@@ -74,11 +88,7 @@ def _sdpa(
             query = pad(query, (0, 0, 1, 0))  # A dummy first row keeps the causal mask square.
         else:
             mask = pad(mask, (1, 0), value=True)
-    groups = query.shape[1] // key.shape[1]
-    # On CUDA only the flash kernel supports grouped queries. Without it, torch would build the full score matrix.
-    flash = mask is None and query.dtype != torch.float32 and query.shape[-1] <= MAX_FLASH_HEAD_SIZE
-    if query.is_cuda and not flash:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    key, value = repeated_unless_flash(query, key, value, mask)
     output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True, **options)
     return output[:, :, 1:] if sink and mask is None else output
 

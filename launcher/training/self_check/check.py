@@ -16,6 +16,7 @@ from launcher.training.metrics import finite_or_none
 from launcher.training.model.fp8 import fp8_layers, without_fp8
 from launcher.training.model.optimizations import usable
 from launcher.training.model_runner import ModelRunner, OptimizationFailed
+from launcher.training.self_check.image_samples import with_images, without_images
 from launcher.training.self_check.measurement import (
     Comparison,
     Distance,
@@ -56,7 +57,8 @@ def sample_examples(data: Dataset, number: int) -> list[Example]:
     """Cut four short examples from the data, two with a shared prefix. All ranks get the same for each `number`."""
     count = len(_SAMPLE_LENGTHS)
     chosen = [data[int(i)] for i in np.random.default_rng(number).choice(len(data), count, replace=len(data) < count)]
-    sequences = [_shorten(each.sequences[0].ids, length) for each, length in zip(chosen, _SAMPLE_LENGTHS, strict=True)]
+    texts = [without_images(each.sequences[0]) for each in chosen]
+    sequences = [_shorten(ids, length) for ids, length in zip(texts, _SAMPLE_LENGTHS, strict=True)]
     sequences[1] = _branching_from(sequences[0], sequences[1])
     examples = []
     for example, ids in zip(chosen, sequences, strict=True):
@@ -90,6 +92,8 @@ class SelfCheck:
         self._mesh = runner.context.mesh
         self._tuning = runner.context.config.recipes.tuning
         self._samples = [sample_examples(data, number) for number in range(_MAX_SAMPLES)]
+        if encoder := self._model.image_encoder:
+            self._samples = [with_images(sample, encoder.processor) for sample in self._samples]
         self._references: dict[int, Measurement | None] = {}
         self._noise: list[Distance] = []
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from launcher.training.batching.micro_batch import on_device
+from launcher.training.model.attention import repeated_unless_flash
 
 
 class GroupedAttention:
@@ -41,6 +42,5 @@ def _attend(
     if window and key.shape[2] > window:
         positions = torch.arange(key.shape[2], device=key.device)
         mask = positions > positions[-query.shape[2] :, None] - window
-    # On CUDA only the flash kernel supports grouped queries, and it takes no mask.
-    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
-    return scaled_dot_product_attention(query, key, value, mask, **options).transpose(1, 2)
+    key, value = repeated_unless_flash(query, key, value, mask)
+    return scaled_dot_product_attention(query, key, value, mask, enable_gqa=True, **options).transpose(1, 2)
