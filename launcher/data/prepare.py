@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from launcher.data.dataset.mixing import mix
 from launcher.data.dataset.report import DataReport
 from launcher.data.dataset.splits import Split, SplitLoader
-from launcher.data.examples import Dataset
+from launcher.data.examples import Dataset, image_table
 from launcher.data.extra_data import load_extra_data
 from launcher.data.files.listing import Listing
 from launcher.data.files.sources import TRAINING_SPLITS, evaluated_splits, list_files, sources_of
@@ -31,6 +31,10 @@ class PreparedData:
     train: Dataset
     val: Dataset | None
     extra: Dataset | None = None  # The technique's `extra_data`.
+
+    @property
+    def has_images(self) -> bool:
+        return any(len(image_table(each)) for each in (self.train, self.val, self.extra) if each is not None)
 
 
 def prepare(config: Config, *, log_report: bool = False, is_new_run: bool = False) -> PreparedData:

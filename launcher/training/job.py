@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from launcher.data.examples import DataProfile
+from launcher.data.examples import DataProfile, image_table
 from launcher.data.prepare import PreparedData, prepare
 from launcher.planning.context_parallel import require_usable_degree
 from launcher.planning.execution_plan import ExecutionPlan
@@ -102,7 +102,7 @@ class TrainingJob:
             mesh.close()
             return run_state
         checkpoints = _checkpoints_of(run_state)
-        schedule = Schedule(self._config.recipes, len(self._data.train))
+        schedule = Schedule(self._config.recipes, len(self._data.train), image_table(self._data.train))
         extended = ExtendedRun.of(self._config.recipes.run.extends, run_state)
         if extended:
             require_more_steps(extended.step, schedule.total_steps)

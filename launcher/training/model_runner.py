@@ -216,7 +216,8 @@ class ModelRunner:
 
         def assign() -> Assignment:
             if share:
-                packed = pack_with_shared_prefixes([dataset[index] for index in indices], ranks, self.max_tokens)
+                examples = [dataset[index] for index in indices]
+                packed = pack_with_shared_prefixes(examples, ranks, self.max_tokens, self.model.prefix_keys)
             else:
                 packed = pack_and_assign(dataset.lengths[list(indices)].tolist(), ranks, self.max_tokens)
             return [[[indices[member] for member in batch] for batch in by_rank] for by_rank in packed]
@@ -294,7 +295,8 @@ class ModelRunner:
     def _run_micro_batch(
         self, examples: Sequence[Example], options: _RunOptions, indices: Sequence[int] = ()
     ) -> torch.Tensor:
-        batch = MicroBatch(examples, self._mesh.device, share=options.share_prefixes, indices=indices)
+        keys = self.model.prefix_keys
+        batch = MicroBatch(examples, self._mesh.device, share=options.share_prefixes, indices=indices, keys=keys)
         compiled = bool(examples) and self.model.compiles(self._mesh.device, backward=options.backward)
         self.reducer.begin_micro_batch()
         with (
@@ -343,7 +345,7 @@ class ModelRunner:
         smallest = min(failed, key=lambda batch: (len(batch) > 1, dataset.lengths[batch].sum()))
         tokens = int(dataset.lengths[smallest].sum())
         if options.share_prefixes:
-            tokens = tree_size([each.keys for index in smallest for each in dataset[index].sequences])
+            tokens = tree_size([self.model.prefix_keys(each) for i in smallest for each in dataset[i].sequences])
         if len(smallest) > 1:
             self._micro_batch_tokens = max(min(self.max_tokens, tokens) * 2 // 3, 1)
             logger.warning("Out of memory at %d tokens; going on with micro_batch_tokens=%d.", tokens, self.max_tokens)

@@ -28,6 +28,9 @@ class TrainingConfig(Section):
     """Train for exactly this many optimizer steps, instead of `epochs`."""
     shuffle: bool = True
     """Reshuffle the examples for each epoch, by `run.seed`."""
+    image_group_size: PositiveInt | Auto = "auto"
+    """Shuffling keeps up to this many examples about one picture together, so that they share its tokens. `auto` is
+    a quarter of `global_batch_size`, and at most 4. With 1, each example is shuffled by itself."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate scheduler: how the rate decays after the warmup."""
     warmup_ratio: float = Field(default=0.03, ge=0, le=1)

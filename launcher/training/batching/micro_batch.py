@@ -1,13 +1,20 @@
 """A micro-batch: examples packed end to end without padding, as tensors on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from launcher.data.examples import Example, TokenSequence
-from launcher.data.prefixes import PrefixTree
+from launcher.data.prefixes import PrefixTree, TokenIds
+
+PrefixKeys = Callable[[TokenSequence], TokenIds]  # Returns what to compare in place of its ids, to share a prefix.
+
+
+def content_keys(sequence: TokenSequence) -> TokenIds:
+    """Return a sequence's ids, with each picture's placeholders replaced by numbers from its content."""
+    return sequence.keys
 
 
 def on_device(values: Sequence[int] | np.ndarray, device: torch.device) -> torch.Tensor:
@@ -31,7 +38,13 @@ class MicroBatch:
     """Sequences packed end to end. With `share`, a prefix that several of them have in common is there only once."""
 
     def __init__(
-        self, examples: Sequence[Example], device: torch.device, *, share: bool = False, indices: Sequence[int] = ()
+        self,
+        examples: Sequence[Example],
+        device: torch.device,
+        *,
+        share: bool = False,
+        indices: Sequence[int] = (),
+        keys: PrefixKeys = content_keys,
     ) -> None:
         self.examples = examples
         self.indices = list(indices)  # Each example's index in its dataset, by which a loss looks up its values.
@@ -39,7 +52,7 @@ class MicroBatch:
         dummy = [TokenSequence(np.zeros(2, np.int32), np.array([False, True]))]
         self.sequences = sequences = [sequence for example in examples for sequence in example.sequences] or dummy
         # A sequence's last token is only ever a label, so it is not an input.
-        tree = PrefixTree([sequence.keys[:-1] for sequence in sequences], share=share)
+        tree = PrefixTree([keys(sequence)[:-1] for sequence in sequences], share=share)
         loss_mask = np.concatenate([sequence.loss_mask[1:] for sequence in sequences])
         logit_indices = np.concatenate(tree.token_indices)[loss_mask]
         self.label_counts = [int(sequence.loss_mask[1:].sum()) for sequence in sequences]
@@ -47,7 +60,7 @@ class MicroBatch:
         self.paths = tree.paths
         self.token_indices = tree.token_indices  # For each sequence, where `ids` has its tokens.
         self.host_logit_indices = logit_indices
-        self.ids = on_device(tree.flatten([each.ids[:-1] for each in sequences]), device)  # (tokens,)
+        self.ids = on_device(tree.flatten([sequence.ids[:-1] for sequence in sequences]), device)  # (tokens,)
         self.positions = on_device(tree.positions, device)  # (tokens,)
         self.labels = on_device(np.concatenate([sequence.ids[1:] for sequence in sequences])[loss_mask], device)
         self.logit_indices = on_device(logit_indices, device)  # (labels,): the token that predicts each label.

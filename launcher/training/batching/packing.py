@@ -10,6 +10,7 @@ import numpy as np
 from launcher.data.examples import Example
 from launcher.data.prefixes import tree_order, tree_size
 from launcher.planning.job_constants import MAX_SHARING_FACTOR
+from launcher.training.batching.micro_batch import PrefixKeys, content_keys
 
 Assignment = list[list[list[int]]]  # Indices of examples, by gradient accumulation step and then by rank.
 
@@ -59,9 +60,9 @@ class _PrefixOrder:
     A span costs all tokens of its first example, and of each other example the tokens that it does not share.
     """
 
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self.order, shared = tree_order([example.sequences[0].keys[:-1] for example in examples])
-        inputs = [[sequence.keys[:-1] for sequence in examples[index].sequences] for index in self.order]
+    def __init__(self, examples: Sequence[Example], keys: PrefixKeys) -> None:
+        self.order, shared = tree_order([keys(example.sequences[0])[:-1] for example in examples])
+        inputs = [[keys(sequence)[:-1] for sequence in examples[index].sequences] for index in self.order]
         self.tokens = np.array([tree_size(sequences) for sequences in inputs])  # Of each example alone.
         # Attention holds the keys and values of each sequence's full path, so no example is free.
         min_cost = np.array([math.ceil(sum(map(len, sequences)) / MAX_SHARING_FACTOR) for sequences in inputs])
@@ -115,14 +116,16 @@ def _pack_by_length(examples: _PrefixOrder, ranks: int, max_tokens: int) -> tupl
     return cost, [[[examples.order[member] for member in batch] for batch in by_rank] for by_rank in packed]
 
 
-def pack_with_shared_prefixes(examples: Sequence[Example], ranks: int, max_tokens: int) -> Assignment:
+def pack_with_shared_prefixes(
+    examples: Sequence[Example], ranks: int, max_tokens: int, keys: PrefixKeys = content_keys
+) -> Assignment:
     """Pack as `pack_and_assign` does, but count a shared prefix once. The cheapest of three packings is returned.
 
     An accumulation step costs as much as its largest micro-batch, because the other ranks wait for that one.
     """
     if not examples:
         return []
-    ordered = _PrefixOrder(examples)
+    ordered = _PrefixOrder(examples, keys)
     micro_batches = math.ceil(ordered.count_spans(max_tokens) / ranks) * ranks
     # The lowest limit that needs no more accumulation steps spreads the work over all ranks.
     even_limit = 1 + bisect_left(range(1, max_tokens), True, key=lambda n: ordered.count_spans(n) <= micro_batches)

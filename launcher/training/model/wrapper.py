@@ -17,7 +17,7 @@ from launcher.planning.model.architectures import architecture_of
 from launcher.recipe.schema.optimizations import Optimization
 from launcher.recipe.schema.training import TrainingConfig
 from launcher.support.errors import Refusal
-from launcher.training.batching.micro_batch import MicroBatch, PaddedBatch
+from launcher.training.batching.micro_batch import MicroBatch, PaddedBatch, PrefixKeys, content_keys
 from launcher.training.batching.token_shard import TokenShard
 from launcher.training.distributed.context_parallel import ContextParallelGroup
 from launcher.training.distributed.mesh import Mesh
@@ -75,6 +75,7 @@ class ModelWrapper(nn.Module):
         router_aux_loss = training.router_aux_loss
         self.network = network
         self.image_encoder = image_encoder  # Only in a job with pictures.
+        self.prefix_keys: PrefixKeys = image_encoder.family.prefix_keys if image_encoder else content_keys
         self.dtype: torch.dtype = getattr(torch, plan.dtype)
         self.chunk_tokens = plan.logit_chunk_tokens
         config = network.config.get_text_config()

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from launcher.data.examples import TokenSequence
+from launcher.data.prefixes import TokenIds
 from launcher.recipe.schema.model import TrainVision
 from launcher.training.batching.micro_batch import on_device
 from launcher.training.model.attention import AttentionFunction
@@ -90,6 +92,10 @@ class VisionFamily(ABC):
     def grid(self, inputs: ProcessorOutput) -> tuple[int, ...]:
         """Return what the positions and masks need to know of a picture's shape. It is cached with the features."""
         return ()
+
+    def prefix_keys(self, sequence: TokenSequence) -> TokenIds:
+        """Return what two sequences must have in common, from their start, to share those tokens."""
+        return sequence.keys
 
     def positions(self, length: int, images: Sequence[PlacedImage]) -> np.ndarray:
         """Return a sequence's `position_ids`, with the tokens in the last dimension."""

@@ -4,6 +4,7 @@ transformers skips those layers for a batch with no picture, but FSDP needs ever
 they always run, and text without a picture attends to a row of zeros, which leaves it unchanged.
 """
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from launcher.data.examples import ImageSpan, TokenSequence, prefix_keys
+from launcher.data.prefixes import MIN_PREFIX_TOKENS, TokenIds
 from launcher.training.batching.micro_batch import on_device
 from launcher.training.model.vision.family import ImageBatch, ProcessorOutput, VisionFamily
 from launcher.training.model.vision.grouped_attention import GroupedAttention
@@ -45,6 +48,15 @@ class Mllama(VisionFamily):
     def grid(self, inputs: ProcessorOutput) -> tuple[int, ...]:
         """Return the number of tiles that are not padding."""
         return (int(inputs["aspect_ratio_mask"].sum()),)
+
+    def prefix_keys(self, sequence: TokenSequence) -> TokenIds:
+        """Let only sequences with the same pictures share anything, since the text before them attends to them too."""
+        keys = sequence.keys
+        if sequence.images:
+            start = keys[:MIN_PREFIX_TOKENS]
+            digest = hashlib.sha256(start.tobytes() + "".join(span.digest for span in sequence.images).encode())
+            keys = prefix_keys(keys, [ImageSpan(digest.hexdigest(), 0, len(start))])
+        return keys
 
     def _tokens_by_visible_rows(self, batch: ImageBatch) -> tuple[dict[_Visible, np.ndarray], np.ndarray]:
         """Group the tokens by what they attend to, and return also which of them come at or after a picture."""
