@@ -27,13 +27,12 @@ from launcher.training.objectives.base import ListDataset
 from launcher.training.schedule import Schedule
 from launcher.training.self_check.check import SelfCheck
 from tests.training.harness import train
-from tests.training.plain import gradients, load_plain, plain_loss, runner_for
+from tests.training.plain import gradients, plain_loss, runner_for
 from tests.training.vision_models import (
     MODELS,
     load_plain_vision,
     mixed_chats,
     plain_image_loss,
-    plain_log_probs,
     save_first_gradients,
     save_vision_model,
     write_records,
@@ -45,7 +44,10 @@ PLAN = ExecutionPlan("ddp", 1, "float32", 4096, False, cpu_offload=False, logit_
 
 
 def cases(*all_cases, default):
-    return [each if each in default else pytest.param(*np.atleast_1d(each).tolist(), marks=pytest.mark.full) for each in all_cases]
+    return [
+        each if each in default else pytest.param(*np.atleast_1d(each).tolist(), marks=pytest.mark.full)
+        for each in all_cases
+    ]
 
 
 def grid(*more, default):
@@ -78,7 +80,9 @@ def own_cache(tmp_path, monkeypatch):
 
 def runner_and_data(job, **plan):
     config = load(job)
-    return runner_for(config, replace(PLAN, **plan), source=ModelSource(config, with_images=True)), prepare(config).train
+    return runner_for(config, replace(PLAN, **plan), source=ModelSource(config, with_images=True)), prepare(
+        config
+    ).train
 
 
 def loss_of(runner, examples):
@@ -91,7 +95,8 @@ def assert_plain_gradients(actual, plain, train_vision):
     expected = {
         name: torch.zeros_like(weight) if weight.grad is None else weight.grad
         for name, weight in plain.named_parameters()
-        if not any(part in name for part in frozen.get(train_vision, ())) or ("merger" in name and train_vision != "none")
+        if not any(part in name for part in frozen.get(train_vision, ()))
+        or ("merger" in name and train_vision != "none")
     }
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-3)
 
@@ -285,7 +290,9 @@ def test_the_self_check_finds_a_fault_with_pictures(job_for, monkeypatch, name, 
         default=[("qwen3_5", "lora", "projector"), ("idefics3", "full", "projector")],
     ),
 )
-def test_trains_alone_and_under_fsdp_and_loads_back(job_for, folder_of, data_file, tmp_path, name, tuning, train_vision):
+def test_trains_alone_and_under_fsdp_and_loads_back(
+    job_for, folder_of, data_file, tmp_path, name, tuning, train_vision
+):
     merge = ["recipes.exp_manager.merge=true"] if tuning == "lora" else []
     job = job_for(name, f"tuning={tuning}", f"recipes.tuning.train_vision={train_vision}", *merge)
     job += [f"recipes.data.val={data_file}", "recipes.training.val_at_start=false"]
@@ -302,6 +309,8 @@ def test_trains_alone_and_under_fsdp_and_loads_back(job_for, folder_of, data_fil
     before, after = (load_file(folder / "model.safetensors") for folder in (base, full_model))
     assert before.keys() == after.keys()
     changed = [key for key in before if not torch.equal(before[key], after[key])]
-    projector = {key for key in changed if any(part in key for part in ("connector", "merger", "embed_vis", "projector"))}
+    projector = {
+        key for key in changed if any(part in key for part in ("connector", "merger", "embed_vis", "projector"))
+    }
     assert bool(projector) == (train_vision != "none")
     assert any("vis" in key for key in set(changed) - projector) == (train_vision == "all")

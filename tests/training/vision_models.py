@@ -48,7 +48,9 @@ def save_vision_model(name, folder):
     ids = save_processor(folder, model_type)
     size = ids.pop("vocab_size")
     text = text | {key: size for key in ("vocab_size", "vocab_size_per_layer_input") if key in text}
-    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision | {"initializer_range": 0.2}, **ids)
+    config = AutoConfig.for_model(
+        model_type, text_config=text, vision_config=vision | {"initializer_range": 0.2}, **ids
+    )
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config)
     for key, weight in model.named_parameters():
@@ -81,7 +83,9 @@ def mixed_chats(folder):
 
 
 def load_plain_vision(folder, base=None):
-    model = AutoModelForImageTextToText.from_pretrained(base or folder, dtype=torch.float32, attn_implementation="eager")
+    model = AutoModelForImageTextToText.from_pretrained(
+        base or folder, dtype=torch.float32, attn_implementation="eager"
+    )
     return PeftModel.from_pretrained(model, folder) if base else model
 
 

@@ -39,7 +39,9 @@ def _with_image(example: Example, digest: str, processor: ImageProcessor) -> Exa
     tokens = processor.token_ids(digest)
     ids = np.insert(text.ids, start, tokens)
     loss_mask = np.insert(text.loss_mask, start, [False] * len(tokens))
-    return replace(example, sequences=(TokenSequence(ids, loss_mask, (ImageSpan(digest, start, start + len(tokens)),)),))
+    return replace(
+        example, sequences=(TokenSequence(ids, loss_mask, (ImageSpan(digest, start, start + len(tokens)),)),)
+    )
 
 
 def with_images(examples: Sequence[Example], processor: ImageProcessor) -> list[Example]:

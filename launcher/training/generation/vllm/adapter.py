@@ -13,8 +13,8 @@ from launcher.planning.model.architectures import architecture_of
 from launcher.recipe.schema.model import ADAPTER_CONFIG
 from launcher.training.generation.vllm.weights import MergedWeights, gathered
 from launcher.training.model.adapters import ADAPTER_FILE, ADAPTER_NAME, matching_names
-from launcher.training.model.weight_names import PEFT_PREFIX
 from launcher.training.model.structure import decoder_blocks
+from launcher.training.model.weight_names import PEFT_PREFIX
 from launcher.training.model_runner import ModelRunner
 
 
