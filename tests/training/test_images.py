@@ -67,7 +67,7 @@ def data_file(tmp_path_factory):
 
 @pytest.fixture
 def job_for(tiny_job, folder_of, data_file):
-    every_example = [f"recipes.data.train={data_file}", "recipes.training.global_batch_size=8"]
+    every_example = [f"recipes.data.train={data_file}", "recipes.training.global_batch_size=16"]
     settings = [*every_example, "recipes.training.max_steps=2", "recipes.data.val_fraction=0"]
     return lambda name, *more: [*tiny_job, *settings, f"recipes.model.name_or_path={folder_of(name)}", *more]
 
@@ -126,7 +126,7 @@ def test_loss_and_gradients_are_those_of_plain_transformers(job_for, folder_of, 
 )
 def test_gradients_under_fsdp_with_ranks_that_have_no_picture(job_for, folder_of, tmp_path, name, train_vision):
     job = job_for(name, "tuning=full", f"recipes.tuning.train_vision={train_vision}", "recipes.training.max_steps=1")
-    # One example in each micro-batch, so that text and pictures meet, and in the last only two of three ranks have any.
+    # With one example in each micro-batch, some ranks have only text, or nothing, while others have a picture.
     sharded = [*job, FSDP, "recipes.training.micro_batch_tokens=1"]
     run = train(tmp_path / "run", sharded, 3, partial(save_first_gradients, tmp_path / "gradients")).succeeded()
     plain = load_plain_vision(folder_of(name))
@@ -243,7 +243,7 @@ def test_a_text_only_job_does_not_load_the_tower(job_for, folder_of, chats_file,
     config = load(job_for(name, f"recipes.data.train={chats_file}", "recipes.data.limit=3"))
     runner, examples = runner_for(config, PLAN), prepare(config).train
     assert runner.model.image_encoder is None
-    assert all(weight.is_meta for key, weight in runner.model.named_parameters() if "vis" in key)
+    assert all(weight.is_meta or not weight.numel() for key, weight in runner.model.named_parameters() if "vis" in key)
     expected = plain_loss(load_plain_vision(folder_of(name)), examples).item()
     assert loss_of(runner, examples) == pytest.approx(expected, abs=1e-5)
 

@@ -4,6 +4,7 @@ import heapq
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -68,6 +69,16 @@ class _PrefixOrder:
         min_cost = np.array([math.ceil(sum(map(len, sequences)) / MAX_SHARING_FACTOR) for sequences in inputs])
         self.saved = np.clip(shared, 0, self.tokens - min_cost)  # By following the example before it.
         self._cumulative = np.concatenate([[0], np.cumsum(self.tokens - self.saved)])
+        pictures = [examples[index].sequences[0].images for index in self.order]
+        self._shares_picture = [bool(own) and count > own[0].start for own, count in zip(pictures, shared, strict=True)]
+
+    def spans_by_picture(self, limit: int) -> list[tuple[int, int]]:
+        """Split so that a span has the examples that share a picture, as far as the limit allows."""
+        starts = [0]
+        for index in range(1, len(self.order)):
+            if not self._shares_picture[index] or self.cost(starts[-1], index + 1) > limit:
+                starts.append(index)
+        return list(pairwise([*starts, len(self.order)]))
 
     def cost(self, start: int, stop: int) -> int:
         return int(self.saved[start] + self._cumulative[stop] - self._cumulative[start])
@@ -107,19 +118,22 @@ def _pack_by_prefix(examples: _PrefixOrder, ranks: int, limit: int) -> tuple[int
     return sum(examples.cost(*span) for span in spans[::ranks]), assignment
 
 
-def _pack_by_length(examples: _PrefixOrder, ranks: int, max_tokens: int) -> tuple[int, Assignment]:
-    """Pack by length, which balances the ranks better and still shares the prefix that all examples have."""
+def _pack_by_length(
+    examples: _PrefixOrder, spans: Sequence[tuple[int, int]], ranks: int, max_tokens: int
+) -> tuple[int, Assignment]:
+    """Pack whole spans by length, which balances the ranks better and still shares the prefix that all of them have."""
     common = int(examples.saved[1:].min()) if len(examples.order) > 1 else 0
-    unshared = np.maximum(examples.tokens - common, 1)
+    unshared = np.maximum(np.array([examples.cost(*span) for span in spans]) - common, 1)
     packed = pack_and_assign(unshared.tolist(), ranks, max(1, max_tokens - common))
     cost = sum(common + max(int(unshared[batch].sum()) for batch in by_rank) for by_rank in packed)
-    return cost, [[[examples.order[member] for member in batch] for batch in by_rank] for by_rank in packed]
+    members = [examples.order[start:stop] for start, stop in spans]
+    return cost, [[[each for span in batch for each in members[span]] for batch in by_rank] for by_rank in packed]
 
 
 def pack_with_shared_prefixes(
     examples: Sequence[Example], ranks: int, max_tokens: int, keys: PrefixKeys = content_keys
 ) -> Assignment:
-    """Pack as `pack_and_assign` does, but count a shared prefix once. The cheapest of three packings is returned.
+    """Pack as `pack_and_assign` does, but count a shared prefix once. The cheapest of a few packings is returned.
 
     An accumulation step costs as much as its largest micro-batch, because the other ranks wait for that one.
     """
@@ -130,5 +144,8 @@ def pack_with_shared_prefixes(
     # The lowest limit that needs no more accumulation steps spreads the work over all ranks.
     even_limit = 1 + bisect_left(range(1, max_tokens), True, key=lambda n: ordered.count_spans(n) <= micro_batches)
     by_prefix = [_pack_by_prefix(ordered, ranks, limit) for limit in (even_limit, max_tokens)]
-    _, assignment = min([_pack_by_length(ordered, ranks, max_tokens), *by_prefix], key=lambda packing: packing[0])
+    packings = [_pack_by_length(ordered, list(pairwise(range(len(examples) + 1))), ranks, max_tokens), *by_prefix]
+    if len(by_picture := ordered.spans_by_picture(max_tokens)) < len(examples):
+        packings.insert(0, _pack_by_length(ordered, by_picture, ranks, max_tokens))
+    _, assignment = min(packings, key=lambda packing: packing[0])
     return assignment

@@ -108,6 +108,13 @@ def _load_frozen_vision(network: Any, encoder: ImageEncoder, source: ModelSource
     structure.assign_tensors(refs, {name: each.to(encoder.device) for name, each in tensors.items()}, source.name)
 
 
+def _give_idefics3_a_device(network: Any, device: torch.device) -> None:
+    """Idefics3 moves its embeddings to the device of its first weight. That is the tower's, even if it is not loaded."""
+    if network.config.model_type in ("idefics3", "smolvlm") and network.device.type == "meta":
+        first = next(iter(structure.parameter_refs(network).values()))
+        first.set(nn.Parameter(torch.empty(0, dtype=first.get().dtype, device=device), requires_grad=False))
+
+
 def build_model(
     recipe: Recipe,
     plan: ExecutionPlan,
@@ -135,6 +142,8 @@ def build_model(
         encoder = ImageEncoder(network, source.tokenizer_files, train_vision, getattr(torch, plan.dtype), device)
         if not source.quantization:
             _load_frozen_vision(network, encoder, source, plan)
+    else:
+        _give_idefics3_a_device(network, device)
     unused = {weight for name, weight in network.named_parameters() if not (encoder and encoder.trains(name))}
     unused -= structure.text_parameters(network)
     refs = {name: ref for name, ref in structure.parameter_refs(network).items() if ref.get() not in unused}

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,8 @@ class ImageEncoder:
 
     @cached_property
     def cache(self) -> FeatureCache:
-        frozen = {name: tensor for name, tensor in self._network.state_dict().items() if self.is_frozen(name)}
+        tensors = chain(self._network.named_parameters(), self._network.named_buffers())  # `state_dict` would reshard.
+        frozen = {name: tensor for name, tensor in tensors if self.is_frozen(name)}
         settings = self._network.config.vision_config.to_json_string(use_diff=False)
         computation = [transformers.__version__, self.device.type, str(self._dtype)]
         return FeatureCache(stable_hash(weights_digest(frozen), settings, self.processor.key, computation))
