@@ -30,6 +30,7 @@ recipes:
     - all-linear
     modules_to_save: []
     train_untrained_tokens: true
+    train_vision: none
   technique:
     name: sft
     kl_weight: null
@@ -66,6 +67,7 @@ recipes:
     epochs: 5.0
     max_steps: null
     shuffle: true
+    image_group_size: auto
     schedule: cosine
     warmup_ratio: 0.1
     warmup_steps: null

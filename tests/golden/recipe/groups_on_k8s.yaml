@@ -30,6 +30,7 @@ recipes:
     - all-linear
     modules_to_save: []
     train_untrained_tokens: true
+    train_vision: none
   technique:
     name: pretrain
   data:
@@ -62,6 +63,7 @@ recipes:
     epochs: 1.0
     max_steps: null
     shuffle: true
+    image_group_size: auto
     schedule: cosine
     warmup_ratio: 0.03
     warmup_steps: null
