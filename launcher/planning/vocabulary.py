@@ -114,7 +114,7 @@ def vllm_vocabulary_problems(config: Config, *, tied: bool) -> list[str]:
             f"run would train them apart. Name both in recipes.tuning.modules_to_save only, or set it to none."
         )
     rollouts = config.recipes.technique.compute_profile().rollouts
-    uses_url = rollouts is not None and rollouts.vllm == "server" and not rollouts.starts_servers
+    uses_url = rollouts is not None and rollouts.uses_vllm_url
     with suppress(OutOfReach):
         files = TokenizerFiles.of(config) if model.special_tokens and uses_url else None
         if files and (_grows(files) or files.load().new_token_ids):

@@ -16,7 +16,7 @@ from launcher.recipe.earlier_run import EarlierRun
 from launcher.recipe.keys import flatten
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.base import Section
-from launcher.recipe.schema.model import ADAPTER_CONFIG, is_hub_model
+from launcher.recipe.schema.model import ADAPTER_CONFIG, BASE_RECORD, BASE_ROPE, is_hub_model
 from launcher.recipe.template_defaults import saved_system_prompt, saved_template_kwargs
 from launcher.runs.outputs import OutputFolder
 from launcher.support.files import read_json
@@ -32,6 +32,7 @@ _OTHER_SETTINGS = (
     *("technique.name", "technique.loss", "technique.rewards", "technique.reward_weights", "tuning.method"),
     *("tuning.target_modules", "tuning.modules_to_save", "training.schedule", "data.max_length", "run.seed"),
     *("technique.teacher", "technique.divergence"),
+    *("model.rope_scaling.rope_type", "model.rope_scaling.factor"),
 )
 Rows = list[list[Any]]
 
@@ -151,30 +152,38 @@ def _gguf_usage(config: Config, outputs: OutputFolder, name: str) -> list[str]:
     ]
 
 
-def _loading_code(config: Config, location: str, auto_class: str, *, is_adapter: bool) -> str:
-    """Return the Python that loads `model` and `tokenizer`."""
+def _loading_code(config: Config, folder: Path, location: str, auto_class: str) -> str:
+    """Return the Python that loads `model` and `tokenizer` from `location`, a copy of `folder`."""
+    rope = (read_json(folder / BASE_RECORD) or {}).get(BASE_ROPE)
     model = config.recipes.model
     trust = ", trust_remote_code=True" if model.trust_remote_code else ""
     arguments = json.dumps(location) + trust
-    if not is_adapter:
+    if not (folder / ADAPTER_CONFIG).exists():
         imports = f"from transformers import {auto_class}, AutoTokenizer"
         loading = f"model = {auto_class}.from_pretrained({arguments})"
-    elif auto_class == _CAUSAL_LM:
+    elif auto_class == _CAUSAL_LM and not rope:
         imports = "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
         loading = f"model = AutoPeftModelForCausalLM.from_pretrained({arguments})"
-    else:  # PEFT has no Auto class for it.
-        imports = f"from peft import PeftModel\nfrom transformers import {auto_class}, AutoTokenizer"
+    else:  # PEFT has no Auto class for it, or would load the base without its RoPE scaling.
+        classes = f"AutoConfig, {auto_class}" if rope else auto_class
+        imports = f"from peft import PeftModel\nfrom transformers import {classes}, AutoTokenizer"
         is_on_hub = is_hub_model(model.name_or_path)
         base = json.dumps(model.name_or_path if is_on_hub else "path/to/the/base/model")
         revision = f", revision={json.dumps(model.revision)}" if is_on_hub and model.revision else ""
-        loading = f"base = {auto_class}.from_pretrained({base}{revision}{trust})\n"
+        base_arguments = f"{base}{revision}{trust}"
+        loading = ""
+        if rope:
+            loading += f"config = AutoConfig.from_pretrained({base_arguments})\n"
+            loading += f"config.get_text_config().update({rope!r})  # It was trained with this RoPE scaling.\n"
+            base_arguments += ", config=config"
+        loading += f"base = {auto_class}.from_pretrained({base_arguments})\n"
         if model.special_tokens:
             loading += "base.resize_token_embeddings(max(len(tokenizer), len(base.get_input_embeddings().weight)))\n"
         loading += f"model = PeftModel.from_pretrained(base, {json.dumps(location)})"
     return f"{imports}\n\ntokenizer = AutoTokenizer.from_pretrained({arguments})\n{loading}"
 
 
-def _transformers_usage(config: Config, location: str, auto_class: str, *, is_adapter: bool) -> list[str]:
+def _transformers_usage(config: Config, folder: Path, location: str, auto_class: str) -> list[str]:
     if config.recipes.technique.data_kind == "text":
         inputs = 'tokenizer("Once upon a time", return_tensors="pt")'
     else:
@@ -183,11 +192,11 @@ def _transformers_usage(config: Config, location: str, auto_class: str, *, is_ad
             'return_dict=True, return_tensors="pt"\n)'
         )
     python = (
-        f"{_loading_code(config, location, auto_class, is_adapter=is_adapter)}\n"
+        f"{_loading_code(config, folder, location, auto_class)}\n"
         f"inputs = {inputs}\n"
         "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0]))"
     )
-    if is_adapter:
+    if (folder / ADAPTER_CONFIG).exists():
         serving = "To serve it over an OpenAI-compatible API, merge it into its base model first:"
         return [
             _code(python, "python"),
@@ -227,7 +236,7 @@ def model_card(
     if gguf:
         usage = _gguf_usage(config, outputs, gguf.name)
     else:
-        usage = _transformers_usage(config, repo or "path/to/this/folder", auto_class, is_adapter=is_adapter)
+        usage = _transformers_usage(config, folder, repo or "path/to/this/folder", auto_class)
     system_prompt = saved_system_prompt(outputs.model_dir if gguf else folder) or recipe.data.system_prompt
     if system_prompt and recipe.technique.data_kind != "text":
         usage += ["Its chat template adds this system prompt to a conversation that has none:", _code(system_prompt)]

@@ -10,6 +10,7 @@ from launcher.backends.sm_jobs.aws import require_packages
 from launcher.backends.sm_jobs.backend import SmJobsDetails
 from launcher.data.files.remote import explain_s3_errors
 from launcher.data.model.config import model_config
+from launcher.data.model.rope_scaling import rope_settings
 from launcher.planning.model.lookup import stored_config
 from launcher.recipe.earlier_run import complete_steps, preferred_steps
 from launcher.recipe.schema.clusters.sm_jobs import SmJobs, TrainingJobSettings
@@ -76,13 +77,16 @@ def deployable_model(folder: RunFolder) -> TrainedModel:
 
 
 def model_config_of(folder: RunFolder, config: Config) -> dict[str, Any]:
-    """Return the config.json of the run's full model if that is here, or else of its base."""
+    """Return the config.json of the run's full model if that is here, or else of its base with any RoPE scaling."""
     outputs = folder.outputs()
     for model in (outputs.model_dir, outputs.merged_dir):
         if settings := model_config(model):
             return settings
     with suppress(Refusal):  # The base may be gone, and a full model on S3 does not need it.
-        return dict(stored_config(config))
+        settings = dict(stored_config(config))
+        text = settings.get("text_config") or settings
+        scaled = text | rope_settings(config, text)
+        return settings | {"text_config": scaled} if settings.get("text_config") else scaled
     return {}
 
 

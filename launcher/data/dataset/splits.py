@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import accumulate, pairwise
 from math import ceil, inf
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from launcher.data.formats.settings import ReadSettings
 from launcher.data.formats.stats import DataStats, Note, NoteKind
 from launcher.data.images.store import image_path
 from launcher.data.model.config import context_window, position_limit, text_config
+from launcher.data.model.rope_scaling import describe_rope, rope_settings
 from launcher.data.tokenization.images import load_image_processor
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
@@ -52,7 +53,7 @@ class Split:
     examples: MemmapDataset | ConcatDataset
     stats: DataStats
     fraction_read: float = 1.0  # Below 1 for a sample.
-    length_warning: str | None = None
+    window_note: Note | None = None  # On how `max_length` and the context window compare.
     sources: tuple["Split", ...] = ()  # With `data.weights`, each source alone.
 
     @classmethod
@@ -67,14 +68,14 @@ class Split:
             listing.skipped += source.listing.skipped
         examples = ConcatDataset([cast(MemmapDataset, source.examples) for source in sources])
         fraction_read = min(source.fraction_read for source in sources)
-        return cls(first.name, listing, examples, stats, fraction_read, first.length_warning, tuple(sources))
+        return cls(first.name, listing, examples, stats, fraction_read, first.window_note, tuple(sources))
 
     @property
     def notes(self) -> list[Note]:
         files = self.listing.files
         notes = self.stats.located_notes(files)
-        if self.length_warning:
-            notes.append(Note(self.length_warning))
+        if self.window_note:
+            notes.append(self.window_note)
         skipped = self.listing.skipped
         if skipped and len(self.examples.image_table):
             skipped = [name for name in skipped if suffix_of(name) not in _IMAGE_SUFFIXES]
@@ -172,19 +173,34 @@ class SplitLoader:
         return self._checked(Split(self.name, listing, examples, reader.stats, fraction), tokenizer)
 
     def _checked(self, split: Split, tokenizer: TokenizerFiles) -> Split:
-        """Refuse a split that cannot be used, and add a warning if `max_length` is past the context window."""
+        """Refuse a split that cannot be used, and add a note on the context window."""
         self._require_enough_kept(split)
         model_config = text_config(tokenizer.folder)
         max_length = self.settings.max_length
         if (limit := position_limit(model_config)) and max_length > limit:
             self._require_positions(split.examples, limit, tokenizer.name)
-        if (window := context_window(model_config)) and max_length > window and self.name != "val":
-            warning = (
-                f"max_length={max_length} is past the context window of {tokenizer.name}, {window:,} tokens. "
-                f"The model was not trained on later positions; recipes.data.max_length={window} stays within it."
+        if self.name == "val":
+            return split
+        return replace(split, window_note=self._window_note(model_config, tokenizer.name))
+
+    def _window_note(self, model_config: dict[str, Any], model_name: str) -> Note | None:
+        """Say how RoPE scaling changes the context window, or warn that `max_length` is past it."""
+        max_length = self.settings.max_length
+        changes = rope_settings(self.config, model_config)
+        scaling = self.config.recipes.model.rope_scaling
+        if not (window := context_window(model_config | changes)):
+            return None
+        if max_length > window:
+            return Note(
+                f"max_length={max_length} is past the context window of {model_name}, {window:,} tokens. "
+                f"The model was not trained on later positions; recipes.data.max_length={window} stays within it, and "
+                "recipes.model.rope_scaling=auto extends it."
             )
-            return replace(split, length_warning=warning)
-        return split
+        if changes:
+            return Note(f"RoPE scaling: {describe_rope(model_config | changes)}.", NoteKind.DETECTED)
+        if scaling:
+            return Note(f"recipes.model.rope_scaling has no effect: {model_name} takes {window:,} tokens as it is.")
+        return None
 
     def _require_enough_kept(self, split: Split) -> None:
         lost = split.stats.lost_items / split.stats.items if split.stats.items else 1.0

@@ -14,6 +14,7 @@ from launcher.recipe.schema.base import exists
 from launcher.recipe.schema.model import (
     ADAPTER_CONFIG,
     BASE_RECORD,
+    BASE_ROPE,
     EMBED_TOKENS,
     Model,
     adapter_folder,
@@ -74,10 +75,23 @@ def _base_record(base: Path) -> dict[str, str | None]:
     return {"model_type": text_config(base).get("model_type"), "weights": weights_fingerprint(base)}
 
 
-def write_base_record(base: Path, adapter: Path, special_tokens: Sequence[str] = ()) -> None:
-    """Record in an adapter's folder which model it belongs to, by content, and which tokens were added to that."""
-    added = {"special_tokens": list(special_tokens)} if special_tokens else {}
-    write_json(adapter / BASE_RECORD, {**_base_record(base), **added})
+def write_base_record(
+    base: Path, adapter: Path, special_tokens: Sequence[str] = (), rope: dict[str, Any] | None = None
+) -> None:
+    """Record in an adapter's folder which model it belongs to, by content, and that model's new tokens and RoPE."""
+    changes = {"special_tokens": list(special_tokens), BASE_ROPE: rope}
+    write_json(adapter / BASE_RECORD, _base_record(base) | {key: value for key, value in changes.items() if value})
+
+
+def trained_rope_settings(adapter: str | None) -> dict[str, Any]:
+    """Return the keys that RoPE scaling changed in the config of an adapter's base. Empty if it is not accessible."""
+    if not adapter:
+        return {}
+    try:
+        folder = adapter_folder(local_adapter(adapter, preview=True))
+    except (OutOfReach, ValueError):
+        return {}
+    return dict((read_json(folder / BASE_RECORD) or {}).get(BASE_ROPE) or {})
 
 
 def _local_copy(name: str, revision: str | None) -> Path | None:

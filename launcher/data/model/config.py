@@ -25,13 +25,25 @@ def position_limit(config: Mapping[str, Any]) -> int | None:
     return config.get("n_positions")
 
 
+def full_attention_rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the RoPE settings of the layers that see the whole context, from either version of transformers."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return dict(rope.get("full_attention") or rope)
+
+
+def rope_type_of(rope: Mapping[str, Any]) -> str:
+    rope_type = rope.get("rope_type") or rope.get("type") or "default"
+    return "default" if rope_type == "mrope" else str(rope_type)  # Qwen2-VL's name for no scaling.
+
+
 def context_window(config: Mapping[str, Any]) -> int | None:
     """Return the length that a model without such a table was trained for, after any RoPE scaling."""
     window = config.get("max_position_embeddings")
     if not isinstance(window, int) or position_limit(config):
         return None
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type")) in ("linear", "dynamic", "yarn"):
+    rope = full_attention_rope(config)
+    is_scaled_already = config.get("model_type") == "gemma3_text"
+    if rope_type_of(rope) in ("linear", "dynamic", "yarn") and not is_scaled_already:
         unscaled = rope.get("original_max_position_embeddings") or window
         return max(window, int(unscaled * (rope.get("factor") or 1)))
     return window

@@ -54,6 +54,11 @@ def template_variables(given: PeerSetting) -> Values:
     return {f"{given.to}.{name}": value for name, value in given.value.items()}
 
 
+def rope_scaling(given: PeerSetting) -> Values:
+    """Take a type of RoPE scaling, or its keys as in a config.json."""
+    return template_variables(given) if isinstance(given.value, dict) else {f"{given.to}.rope_type": given.value}
+
+
 def batch_factor(given: PeerSetting) -> Values:
     given.file.batch.per_gpu *= positive_integer(given)
     return {}

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from launcher.recipe.schema.base import RUNTIME_ONLY, Section, absolute, as_list, exists, input_path
+from launcher.recipe.schema.rope_scaling import RopeScaling
 from launcher.support.files import read_json
 from launcher.support.store import is_s3
 
@@ -21,6 +22,7 @@ _RESERVED_TEMPLATE_VARIABLES = {
 ALL_LINEAR = "all-linear"
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_RECORD = "base_model.json"  # Beside an adapter that we wrote.
+BASE_ROPE = "rope"  # In that file: the keys that RoPE scaling changed in the base model's config.
 EMBED_TOKENS = "embed_tokens"
 LM_HEAD = "lm_head"
 VOCABULARY_LAYERS = frozenset({EMBED_TOKENS, LM_HEAD})  # The two layers that have a row for each token.
@@ -144,6 +146,8 @@ class Model(Section):
     """Variables for the chat template, such as `{enable_thinking: false}`. A record's own win over them."""
     special_tokens: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     """Tokens to add to the tokenizer, such as `["<|plan|>","<|act|>"]`. Their embeddings train, under LoRA too."""
+    rope_scaling: RopeScaling | None = None
+    """Extend the context window as far as `data.max_length` needs: `auto`, `yarn`, `linear` or `llama3`."""
     trust_remote_code: Annotated[bool, RUNTIME_ONLY] = False
     """Allow the model's repository to run its own Python code."""
 

@@ -42,8 +42,9 @@ from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from launcher.data.files.listing import OutOfReach
+from launcher.data.model.rope_scaling import no_rope_refusal, rope_settings
 from launcher.data.model.s3 import local_model
-from launcher.data.model.weights import StoredTensor, tensors_in
+from launcher.data.model.weights import StoredTensor, tensor_shapes, tensors_in
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.model import is_hub_model
@@ -94,7 +95,8 @@ def _stacks_rows(operations: list[Any]) -> bool:
 class ModelSource:
     """A model on the Hugging Face Hub, on S3 or in a folder: its config, its files, and its tensors by name.
 
-    Its config, models and tensors all have the rows of `model.special_tokens`, as if the files held them.
+    Its config, models and tensors all have the rows of `model.special_tokens`, as if the files held them. They also
+    have the RoPE scaling of the recipe, and of the adapter that it starts from. `adapter` stands in for that one.
 
     `with_images` gives the class of `AutoModelForImageTextToText`, in which some families' weights have other names.
     So does an adapter that was trained with pictures, or `trained`, the names of such a run's weights.
@@ -102,7 +104,11 @@ class ModelSource:
 
     reads_from_files = True  # False in a subclass whose `read` gets tensors elsewhere.
 
-    def __init__(self, config: Config, *, with_images: bool = False, trained: Collection[str] = ()) -> None:
+    def __init__(
+        self, config: Config, adapter: Path | None = None, *, with_images: bool = False, trained: Collection[str] = ()
+    ) -> None:
+        if adapter:
+            trained = tensor_shapes(adapter)
         transformers_logging.disable_progress_bar()
         self.name = config.recipes.model.name_or_path
         self.revision = config.recipes.model.revision if is_hub_model(self.name) else None
@@ -133,6 +139,11 @@ class ModelSource:
             text_config = self.config.get_text_config()
             self.added_tokens = AddedTokens.of(TokenizerFiles.of(config), text_config.vocab_size)
             text_config.vocab_size = self.added_tokens.size
+        stored = self.config.get_text_config().to_dict()
+        self.rope_settings = rope_settings(config, stored, adapter)
+        if self.rope_settings and not stored.get("rope_parameters"):
+            raise no_rope_refusal(self.name)
+        self.config.get_text_config().update(self.rope_settings)
 
     @cached_property
     def location(self) -> str:
@@ -231,6 +242,11 @@ class ModelSource:
         if self._dequantizer and not folder:
             options["quantization_config"] = Mxfp4Config(dequantize=True)
         options["use_kernels"] = False  # By default transformers would download kernels from the Hub on CUDA.
+        if self.rope_settings and not folder:
+            trust = self._trust_remote_code
+            stored = AutoConfig.from_pretrained(self.location, trust_remote_code=trust, **self._hub_options)
+            stored.get_text_config().update(self.rope_settings)
+            options["config"] = stored
         model = self.auto_class.from_pretrained(folder or self.location, **options, **self._hub_options)
         if self.added_tokens and not folder:
             self._add_tokens(model, self.added_tokens)

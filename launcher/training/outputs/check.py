@@ -71,7 +71,7 @@ class ExportCheck:
 
     def _source(self, folder: Path) -> ModelSource:
         if (folder / ADAPTER_CONFIG).exists():
-            return ModelSource(self._config, trained=tensor_shapes(folder))
+            return ModelSource(self._config, folder)
         return saved_model_source(self._config, folder)
 
     def _can_run(self) -> bool:

@@ -234,13 +234,13 @@ def write_tuned_model(config: Config, read_trained: TrainedWeights, dtype: torch
     with atomic_folder(to) as folder:
         adapter_config.save_pretrained(folder)
         _save_weights(tensors, folder / ADAPTER_FILE)
-        write_base_record(source.folder, folder, config.recipes.model.special_tokens)
+        write_base_record(source.folder, folder, config.recipes.model.special_tokens, source.rope_settings)
         _write_tokenizer_files(config, source, folder)
 
 
 def write_merged_model(config: Config, adapter: Path, dtype: torch.dtype, to: Path) -> None:
     """Merge an adapter, in float32, into the base model as published, and never into QLoRA's 4-bit copy of it."""
-    source = ModelSource(config, trained=tensor_shapes(adapter))
+    source = ModelSource(config, adapter)
     if source.quantization:
         raise Refusal(f"Adapters cannot be merged into {source.quantization} weights. Load {adapter} with PEFT.")
     network = source.meta_model(torch.float32)
@@ -252,8 +252,9 @@ def write_merged_model(config: Config, adapter: Path, dtype: torch.dtype, to: Pa
 
 
 def saved_model_source(config: Config, folder: Path) -> ModelSource:
-    """Open a full model that this run wrote. It has the rows of the run's added tokens already."""
-    model = config.recipes.model.model_copy(update={"name_or_path": str(folder), "special_tokens": []})
+    """Open a full model that this run wrote. It has the rows of the run's added tokens and its RoPE scaling already."""
+    as_saved = {"name_or_path": str(folder), "special_tokens": [], "rope_scaling": None, "adapter": None}
+    model = config.recipes.model.model_copy(update=as_saved)
     return ModelSource(config.model_copy(update={"recipes": config.recipes.model_copy(update={"model": model})}))
 
 

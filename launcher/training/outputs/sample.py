@@ -10,7 +10,6 @@ from peft import PeftModel
 from transformers import AutoTokenizer, GenerationConfig
 
 from launcher.data.examples import Example
-from launcher.data.model.weights import tensor_shapes
 from launcher.recipe.schema import Config
 from launcher.runs.outputs import OutputFolder
 from launcher.support.files import write_json
@@ -43,7 +42,7 @@ class ExportedModel:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         is_adapter = config.recipes.tuning.uses_adapters
-        source = ModelSource(config, trained=tensor_shapes(folder) if is_adapter else ())
+        source = ModelSource(config, folder if is_adapter else None)
         self.network = source.load_pretrained(dtype, device, folder if tuned and not is_adapter else None)
         if tuned and is_adapter:
             self.network = PeftModel.from_pretrained(self.network, folder).get_base_model()

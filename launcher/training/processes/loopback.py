@@ -31,7 +31,7 @@ def bind_to_loopback(config: Config) -> None:
         return
     variables = ["GLOO_SOCKET_IFNAME"]
     rollouts = config.recipes.technique.compute_profile().rollouts
-    uses_outside_server = rollouts and rollouts.vllm == "server" and not rollouts.starts_servers
+    uses_outside_server = rollouts and rollouts.uses_vllm_url
     if not uses_outside_server:  # The server at `vllm_url` gets its weights over NCCL.
         variables.append("NCCL_SOCKET_IFNAME")
     for variable in variables:

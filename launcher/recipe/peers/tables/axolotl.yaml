@@ -142,7 +142,8 @@ keys:
     early_stopping_patience: {to: recipes.training.early_stopping_patience, values: {0: null}}
     unfrozen_parameters|peft|peft_layers_*|peft_layer_replication|peft_trainable_token_indices: {only: []}
     qat|quantization|relora_*|jagged_restart_*|lisa_*|lr_groups|embedding_lr|embedding_lr_scale: {only: []}
-    added_tokens_overrides|overrides_of_model_config|model_config|trainer_cls|adam_beta3|adam_epsilon2: {only: []}
+    overrides_of_model_config.rope_scaling|model_config.rope_scaling: {to: recipes.model.rope_scaling, convert: rope_scaling}
+    added_tokens_overrides|overrides_of_model_config.*|model_config.*|trainer_cls|adam_beta3|adam_epsilon2: {only: []}
     max_prompt_len|dpo_loss_weights|num_labels|lr_div_factor: {only: []}
 
 # An entry of `datasets`, `test_datasets` or `pretraining_dataset`.

@@ -122,4 +122,5 @@ keys:
     fp8: recipes.training.fp8
     neftune_noise_alpha|label_smoothing_factor: {only: [0]}
     loraplus_lr_ratio: {only: [1]}
-    optim_args|optim_target_modules|data_seed|rope_scaling: {only: []}
+    optim_args|optim_target_modules|data_seed: {only: []}
+    rope_scaling: {to: recipes.model.rope_scaling, convert: rope_scaling}

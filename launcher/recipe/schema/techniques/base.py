@@ -42,6 +42,11 @@ class RolloutProfile:
         """Whether the job runs vLLM servers of its own, instead of using the one at `vllm_url`."""
         return self.vllm == "server" and bool(self.vllm_server_gpus or self.vllm_server_nodes)
 
+    @property
+    def uses_vllm_url(self) -> bool:
+        """Whether the job generates on a server that the user started."""
+        return self.vllm == "server" and not self.starts_servers
+
 
 @dataclass(frozen=True)
 class TeacherProfile:
