@@ -128,6 +128,8 @@ def assert_gradients_match(job, folder, rope):
     examples = prepare(config).train
     plain_config = AutoConfig.from_pretrained(folder)
     plain_config.get_text_config().rope_parameters |= rope
+    if plain_config.model_type == "mixtral":  # transformers cannot scale it with its default, None.
+        plain_config.head_dim = 8
     plain = load_plain(folder, config=plain_config)
     plain_loss(plain, examples).backward()
     unscaled = load_plain(folder)

@@ -54,7 +54,7 @@ def _scaled(text_config: Mapping[str, Any], scaling: RopeScaling, max_length: in
     if factor < own_factor:
         raise Refusal(f"{_KEY}: {name} has a factor of {own_factor:g} already. Give a larger factor, or none.")
 
-    scaled = dict(_LLAMA3_DEFAULTS) if rope_type == "llama3" else {}
+    scaled: dict[str, Any] = dict(_LLAMA3_DEFAULTS) if rope_type == "llama3" else {}
     scaled |= {"original_max_position_embeddings": round(unscaled_window)} | rope
     scaled |= scaling.model_dump(exclude_none=True) | {"rope_type": rope_type, "factor": float(factor)}
     scaled.pop("type", None)
@@ -68,7 +68,10 @@ def _scaled(text_config: Mapping[str, Any], scaling: RopeScaling, max_length: in
     by_layer_type = text_config.get("rope_parameters") or {}
     if "full_attention" in by_layer_type:  # A sliding window never sees a longer distance.
         scaled = by_layer_type | {"full_attention": scaled}
-    return {"max_position_embeddings": positions, "rope_parameters": scaled}
+    changes = {"max_position_embeddings": positions, "rope_parameters": scaled}
+    if text_config.get("head_dim", 0) is None:  # As in Mixtral's. transformers cannot scale without it.
+        changes["head_dim"] = text_config["hidden_size"] // text_config["num_attention_heads"]
+    return changes
 
 
 def rope_settings(config: Config, text_config: Mapping[str, Any], adapter: Path | None = None) -> dict[str, Any]:

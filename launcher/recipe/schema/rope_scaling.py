@@ -16,7 +16,7 @@ class RopeScaling(Section):
     """RoPE scaling, with the keys of `rope_scaling` in a config.json. The type alone may stand for it."""
 
     rope_type: Literal["auto", "yarn", "linear", "llama3"] = "auto"
-    """`auto` is the type that the model has already, or else `yarn`."""
+    """`auto` is the model's own type, or else `yarn`. `model.rope_scaling=TYPE` is short for this key."""
     factor: float | None = Field(default=None, ge=1)
     """How far to stretch the positions. By default, as far as `data.max_length` needs."""
     original_max_position_embeddings: int | None = Field(default=None, ge=1)

@@ -253,7 +253,12 @@ def write_merged_model(config: Config, adapter: Path, dtype: torch.dtype, to: Pa
 
 def saved_model_source(config: Config, folder: Path) -> ModelSource:
     """Open a full model that this run wrote. It has the rows of the run's added tokens and its RoPE scaling already."""
-    as_saved = {"name_or_path": str(folder), "special_tokens": [], "rope_scaling": None, "adapter": None}
+    as_saved: dict[str, Any] = {
+        "name_or_path": str(folder),
+        "special_tokens": [],
+        "rope_scaling": None,
+        "adapter": None,
+    }
     model = config.recipes.model.model_copy(update=as_saved)
     return ModelSource(config.model_copy(update={"recipes": config.recipes.model_copy(update={"model": model})}))
 

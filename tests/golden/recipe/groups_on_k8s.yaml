@@ -20,6 +20,7 @@ recipes:
     chat_template: null
     chat_template_kwargs: {}
     special_tokens: []
+    rope_scaling: null
     trust_remote_code: false
   tuning:
     method: full
