@@ -51,6 +51,7 @@ def hint_for(key: str, other_spellings: Collection[str] = ()) -> str:
     return (
         _suggest(other for other in known if "." in key and other.endswith(f".{key}"))
         or _suggest(other for other in siblings if _name(other) == f"{name}s")
+        or _suggest(misspelt_keys(key, siblings) if name not in peer_typos else ())
         or _describe(rules_for_ending(key) if is_about_training else [], same_name)
         or _suggest(misspelt_keys(key, [*known, *accepted_siblings]))
         or _suggest(same_name)
