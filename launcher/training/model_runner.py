@@ -357,7 +357,9 @@ class ModelRunner:
             what = f"The example at {dataset[smallest[0]].origin} ({tokens} tokens)" if smallest else "The model"
             # The weights of a pre-quantized model cannot be sharded.
             remedy = "use" if self.source.quantization else "shard it (recipes.trainer.strategy=fsdp) over more or"
+            unused = [name for name in ("tiled_mlp", "activation_offload") if not getattr(self.plan, name)]
+            options_to_try = "".join(f"set recipes.training.{name}=true; " for name in unused if smallest)
             raise DoesNotFit(
                 f"{what} does not fit in memory, even alone and with activation checkpointing. To continue this run, "
-                f"{remedy} larger GPUs; or lower recipes.data.max_length."
+                f"{options_to_try}{remedy} larger GPUs; or lower recipes.data.max_length."
             )

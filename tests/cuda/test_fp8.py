@@ -89,6 +89,25 @@ def test_adapters_on_fp8_layers_are_pefts_and_the_self_check_finds_a_wrong_scale
     compare_joined_with_peft(load([*cuda_job, "tuning=lora", f"recipes.model.name_or_path={folder}"]))
 
 
+@in_a_fork
+def compare_tiled_with_whole(config):
+    examples, results = prepare(config).train, []
+    for tiled in (True, False):
+        model, runner = our_model(config, checkpointing=True, tiled_mlp=tiled)
+        model.tiling.tile_tokens = 23
+        fp8.convert_to_fp8(model.network)
+        results.append((runner.forward_backward(examples, [0]), gradients(model)))
+    for name, expected in results[1][1].items():
+        assert (results[0][1][name] - expected).norm() < 0.03 * expected.norm(), name
+    assert results[0][0] == pytest.approx(results[1][0], abs=1e-3)
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_tiles_change_no_scale(cuda_job, tmp_path, tuning):
+    folder = save_tiny_model(tmp_path, hidden_size=128, intermediate_size=256)
+    compare_tiled_with_whole(load([*cuda_job, f"tuning={tuning}", f"recipes.model.name_or_path={folder}"]))
+
+
 def test_falcons_own_linear_layers_take_it(cuda_job, tmp_path):
     folder = save_tiny_model(tmp_path, "falcon", hidden_size=128)
     model, _ = our_model(load([*cuda_job, f"recipes.model.name_or_path={folder}"]))

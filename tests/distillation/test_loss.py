@@ -107,9 +107,7 @@ def test_each_divergence_and_tuning_matches_the_full_logits(tiny_job, teacher, t
 def saved(folder, name):
     """A soft cap, and two architectures that run with their own logits: one scales them, and one has a bias."""
     if name == "capped":
-        return tiny.save_tiny_model(
-            folder, "gemma4_text", **GEMMA | {"hidden_size_per_layer_input": 0}
-        )
+        return tiny.save_tiny_model(folder, "gemma4_text", **GEMMA | {"hidden_size_per_layer_input": 0})
     return tiny.save_tiny_model(folder, name, **({"logits_scaling": 0.5} if name == "granite" else {}))
 
 

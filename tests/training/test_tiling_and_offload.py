@@ -1,7 +1,8 @@
 """Tiled MLPs and activation offload change no result, and save the memory that they should."""
 
 import weakref
-from functools import cache, partial
+from functools import cache
+from itertools import chain
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch._dynamo.utils import counters
 from launcher.data.prepare import prepare
 from launcher.recipe.compose import load
 from launcher.recipe.schema.optimizations import Optimization
+from launcher.support.errors import Refusal
 from launcher.training.model import activation_offload, tiling
 from launcher.training.self_check.check import SelfCheck
 from tests.support.tiny import save_tiny_model
@@ -20,9 +22,9 @@ from tests.training.plain import gradients, load_plain, our_model, plain_loss, r
 
 pytestmark = pytest.mark.slow
 TILE_TOKENS = 23
+WIDE_LAYERS = (".up_proj", "dense_h_to_4h", ".experts")
 BOTH = {"checkpointing": True, "tiled_mlp": True, "activation_offload": True}
 BOTH_KEYS = [f"recipes.training.{key}=true" for key in ("activation_checkpointing", "tiled_mlp", "activation_offload")]
-SUPPORTED = [name for name in (*NAMES, *NEWER) if name not in ("unknown", "muse_glimmer")]
 
 
 def use_small_sizes(replace):
@@ -58,26 +60,34 @@ def record_rows(layer):
 def grid():
     default = {("llama", "dora"), ("llama", "qlora"), ("gpt_oss", "qlora"), ("llama4", "lora"), ("falcon", "full")}
     default |= {("gemma4_experts", "full"), ("gemma4_shared_kv", "lora"), ("nemotron_h", "lora"), ("qwen3", "full")}
-    for name in SUPPORTED:
+    default |= {("unknown", "lora")}
+    for name in (*NAMES, *NEWER):
         for tuning in ("full", "lora", "dora", "qlora"):
             yield pytest.param(name, tuning, marks=() if (name, tuning) in default else pytest.mark.full)
 
 
 @pytest.mark.parametrize(("name", "tuning"), list(grid()))
-def test_the_loss_and_gradients_are_those_without_any_optimization(tiny_job, folder_of, monkeypatch, name, tuning):
+def test_the_loss_and_gradients_are_those_without_any_optimization(tiny_job, folder_of, name, tuning):
     config = load([*tiny_job, f"tuning={tuning}", f"recipes.model.name_or_path={folder_of(name)}"])
     examples, (model, runner) = prepare(config).train, our_model(config, max_tokens=4096, **BOTH)
     assert {Optimization.TILED_MLP, Optimization.ACTIVATION_OFFLOAD} <= model.optimizations
     with model.using(()):
         expected = step(runner, examples)
     assert not runner.activation_offload.host_bytes
-    for optimizations in (model.available, {Optimization.TILED_MLP, Optimization.ACTIVATION_OFFLOAD}):
-        with model.using(optimizations):
-            torch.testing.assert_close(step(runner, examples), expected, atol=2e-5, rtol=1e-3)
+    with model.using({Optimization.TILED_MLP, Optimization.ACTIVATION_OFFLOAD}):
+        torch.testing.assert_close(step(runner, examples), expected, atol=2e-5, rtol=1e-3)
+    layers = {path: each for path, each in model.network.named_modules() if path.endswith(WIDE_LAYERS)}
+    rows = [record_rows(layer) for path, layer in layers.items() if ".experts" not in path]
+    experts = [each for path, each in layers.items() if path.endswith(".experts")]
+    rows += [record_rows(each.base_layer) for each in experts if hasattr(each, "base_layer")]
+    torch.testing.assert_close(step(runner, examples), expected, atol=2e-5, rtol=1e-3)
+    assert all(isinstance(each.forward, tiling._TiledForward) for each in experts)
+    assert layers and max(chain(*rows), default=0) <= TILE_TOKENS * (1 if model.packs else 3)
     assert runner.activation_offload.host_bytes
     assert runner.forward(examples, range(3)) == pytest.approx(expected[0], abs=1e-5)
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("options", [BOTH, BOTH | {"checkpointed_layers": 1}, {"tiled_mlp": True}])
 def test_the_gradients_are_those_of_plain_transformers(tiny_job, tiny_model, options):
     config, plain = load([*tiny_job, "tuning=full"]), load_plain(tiny_model)
@@ -86,6 +96,30 @@ def test_the_gradients_are_those_of_plain_transformers(tiny_job, tiny_model, opt
     loss.backward()
     assert step(runner, examples)[0] == pytest.approx(loss.item(), abs=1e-5)
     torch.testing.assert_close(gradients(model.network), gradients(plain), atol=1e-5, rtol=1e-3)
+
+
+def test_a_model_whose_mlp_cannot_be_tiled_is_refused(tiny_job, folder_of):
+    config = load([*tiny_job, "tuning=full", f"recipes.model.name_or_path={folder_of('gpt2')}"])
+    with pytest.raises(Refusal, match="tiled_mlp: the MLP of"):
+        runner_as_built(config, tiled_mlp=True)
+
+
+def test_norms_and_layers_that_train_beside_adapters(tiny_job):
+    config = load([*tiny_job, "tuning=qlora", "recipes.tuning.modules_to_save=[norm,input_layernorm,down_proj]"])
+    examples = prepare(config).train
+    results = [step(our_model(config, **options)[1], examples) for options in (BOTH, {})]
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.gpu
+def test_offloaded_inputs_arrive_whole_on_a_gpu(tiny_job, tmp_path):
+    """The blocks are small, so the copies are many, and take longer than the layers do."""
+    folder = save_tiny_model(tmp_path, num_hidden_layers=8, hidden_size=512)
+    config = load([*tiny_job, "tuning=full", f"recipes.model.name_or_path={folder}"])
+    examples = prepare(config).train
+    expected, runner = step(our_model(config, 4096)[1], examples), our_model(config, 4096, **BOTH)[1]
+    for _ in range(10):
+        torch.testing.assert_close(step(runner, examples), expected, atol=1e-4, rtol=1e-2)
 
 
 def test_the_load_balancing_loss_sees_all_tokens_at_once(tiny_job, folder_of):
@@ -194,10 +228,8 @@ def test_the_self_check_covers_both(tiny_job, monkeypatch, fault, blamed):
     assert runner.model.tiling.tile_tokens == 8192
 
 
-def with_small_sizes(then, rank):
+def with_small_sizes(rank):
     use_small_sizes(setattr)
-    if then:
-        then(rank)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +246,7 @@ def with_small_sizes(then, rank):
 )
 def test_ranks_with_different_numbers_of_tiles_train_the_same(job, undisturbed, tmp_path, tuning, settings, processes):
     settings = [*job, *BOTH_KEYS, f"tuning={tuning}", *(f"recipes.{each}" for each in settings)]
-    run = train(tmp_path / "run", settings, processes, partial(with_small_sizes, None))
+    run = train(tmp_path / "run", settings, processes, with_small_sizes)
     run.assert_same_as(undisturbed(f"tuning={tuning}"))
 
 

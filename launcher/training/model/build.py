@@ -168,6 +168,10 @@ def build_model(
     model = ModelWrapper(network, plan, recipe.training, mesh, encoder)
     if recipe.training.compile and not model.packs:
         logger.warning("recipes.training.compile has no effect on a model that cannot be packed.")
+    if plan.tiled_mlp and not frozen and not model.tiling.has_mlps:
+        raise Refusal(
+            f"recipes.training.tiled_mlp: the MLP of {source.name} is of no kind that can be tiled. Remove it."
+        )
     sharding = Sharding(model, mesh, plan)
     names_by_block = structure.names_by_block(refs, blocks)
     own_rows = {name: mesh.own_rows(len(refs[name].get())) for name in by_shard if not source.quantization}

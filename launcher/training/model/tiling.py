@@ -14,26 +14,35 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from launcher.planning.job_constants import MLP_TILE_TOKENS
-from launcher.training.model.fused import experts, mlp, norms, squared_relu
+from launcher.training.model.fused import experts, mlp, squared_relu
 
 # Their output has the shape of their first input, and each token's depends on that token alone. A mixture of experts is
 # tiled below its router, whose logits the load-balancing loss needs in one piece.
 _MLPS = {*mlp.FORWARDS, *squared_relu.FORWARDS, "FalconMLP", *experts.FORWARDS} - {"Llama4TextMoe"}
-_NORMS = {*norms.FORWARDS, "LayerNorm"}
+_GATED_MLP_CHILDREN = {"gate_proj", "up_proj", "down_proj", "act_fn"}  # Most other architectures copy Llama's MLP.
 _TRUSTED_PACKAGES = ("transformers.models.", "torch.nn.")  # Remote code may give other classes the same names.
 
 
-def _class_name(module: Any) -> str | None:
-    """Return the name of a module's class, or of the one within an adapter. It is None for remote code."""
+def _class_name(module: Any) -> str:
+    """Return the name of a module's class, or of the one within an adapter. It is empty for remote code."""
     if hasattr(module, "get_base_layer"):
         module = module.get_base_layer()
     module_type = type_before_parametrizations(module)
-    return module_type.__name__ if module_type.__module__.startswith(_TRUSTED_PACKAGES) else None
+    return module_type.__name__ if module_type.__module__.startswith(_TRUSTED_PACKAGES) else ""
+
+
+def _is_mlp(module: nn.Module) -> bool:
+    name = _class_name(module)
+    return name in _MLPS or (name.endswith("MLP") and set(dict(module.named_children())) == _GATED_MLP_CHILDREN)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return _class_name(module).endswith("RMSNorm") or _class_name(module) == "LayerNorm"
 
 
 def _modules_to_tile(parent: nn.Module) -> Iterator[nn.Module]:
     for module in parent.children():
-        if _class_name(module) in _MLPS or _class_name(module) in _NORMS:
+        if _is_mlp(module) or _is_norm(module):
             yield module
         else:
             yield from _modules_to_tile(module)
@@ -159,7 +168,7 @@ class _TiledForward:
     @torch.compiler.disable  # The loop would be compiled again for each number of tiles.
     def __call__(self, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
         forward = self.__wrapped__
-        if options or len(inputs) < self._min_inputs:
+        if options or len(inputs) < self._min_inputs or not all(map(torch.is_tensor, inputs)):
             return forward(*inputs, **options)
         size = self._tiling.tile_tokens
         tokens = inputs[0].shape[_token_dim(inputs[0])]
@@ -185,7 +194,7 @@ class Tiling:
     @property
     def has_mlps(self) -> bool:
         """Whether the model has MLPs or experts of a class that can be tiled."""
-        return any(_class_name(module) in _MLPS for module in _modules_to_tile(self._decoder))
+        return any(map(_is_mlp, _modules_to_tile(self._decoder)))
 
     def install(self) -> None:
         """Tile the forward passes that the modules have now, fused or not."""
