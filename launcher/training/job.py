@@ -169,8 +169,10 @@ class TrainingJob:
         if plan.context_parallel > 1:
             tokens += f", context parallelism over {plan.context_parallel} ranks"
         checkpointing = "on" if plan.activation_checkpointing else "off"
-        offload = ", CPU offload" if plan.cpu_offload else ""
-        logger.info("%s: %s, activation checkpointing %s%s", hardware, tokens, checkpointing, offload)
+        options = {"tiled MLP": plan.tiled_mlp, "activation offload": plan.activation_offload}
+        options["CPU offload"] = plan.cpu_offload
+        in_use = "".join(f", {name}" for name, is_on in options.items() if is_on)
+        logger.info("%s: %s, activation checkpointing %s%s", hardware, tokens, checkpointing, in_use)
         return plan
 
     def _train(self, context: TrainingContext, plan: ExecutionPlan) -> bool:
