@@ -106,7 +106,7 @@ class MemoryModel:
         saved += [block.saved for block in self._blocks[self._checkpointed :]]
         per_layer_inputs = tokens * shape.per_layer_input_width * (FLOAT32 + self._batch.compute_bytes)
         # The activations that the blocks before each one have saved. The last entry is for all blocks.
-        self._saved_before = list(accumulate(saved, initial=per_layer_inputs))
+        self._saved_before = list(accumulate(saved, initial=per_layer_inputs + self._rope_angles()))
 
         total = self._weights.total
         trainable = total.trainable / plan.shard_size
@@ -124,6 +124,13 @@ class MemoryModel:
         self._gathered_root = self._gathered(self._weights.root)
         # Blocks that are not checkpointed keep their compute copies through a step.
         self._kept_copies = sum(map(self._compute_copies, self._weights.blocks[self._checkpointed :]))
+
+    def _rope_angles(self) -> float:
+        """Return the cosines and sines of each kind of attention layer. They are negligible for short examples."""
+        if not self._batch.is_long:
+            return 0
+        layers = [each for block in self._shape.block_counts for each in block.sublayers if isinstance(each, Attention)]
+        return 2 * self._batch.tokens * sum({layer.head_dim for layer in layers}) * self._batch.compute_bytes
 
     def _compute_copies(self, group: ParamGroup) -> float:
         return group.trainable * self._plan.compute_bytes if self._batch.has_compute_copies else 0
@@ -186,6 +193,8 @@ class MemoryModel:
             activations=self._saved_before[-1] + self._final_norm + 2 * self._hidden_states * labels / batch.tokens,
             communication=self._gathered_root + all_gather,
         )
+        if self._plan.context_parallel > 1:  # The final norm's output, from which the ranks have exchanged labels.
+            held = held.plus(activations=self._hidden_states)
         head = self._shape.head_parameters
         if self._tuning.trains_in_full(LM_HEAD):
             cast = head * batch.compute_bytes if self._trained_bytes != batch.compute_bytes else 0
@@ -282,6 +291,7 @@ class MemoryModel:
             return 2
         # In a dense model with fused adapters, each tensor finds the place of an earlier one of its size.
         is_fused = self._batch.compiled and not (self._tuning.full or self._tuning.dropout)
+        is_fused = is_fused and self._plan.context_parallel == 1
         return 0 if is_fused and not any(isinstance(layer, Experts | Recurrent) for layer in layers) else 1
 
     def _block_backward(self, index: int, base: Tensors) -> Iterator[Snapshot]:

@@ -6,6 +6,8 @@ from launcher.planning.job_constants import FLASH_HEAD_ALIGNMENT, MAX_FLASH_HEAD
 from launcher.planning.model.shape import Attention
 from launcher.planning.model.weights import FLOAT32
 
+_MAX_32_BIT_BYTES = 2**31
+
 
 def trace_attention(memory: MemoryTrace, attention: Attention) -> None:
     batch = memory.batch
@@ -46,6 +48,14 @@ def trace_attention(memory: MemoryTrace, attention: Attention) -> None:
     temporary = tensors + (batch.tokens * queries * FLOAT32 if batch.on_gpu else 0)
     if varlen and batch.is_long and split.heads_per_rank > split.kv_heads_per_rank:
         temporary += 2 * memory.column * queries  # The keys' and the values' gradients, for each query head.
+        if memory.column * queries > _MAX_32_BIT_BYTES:  # torch then sums them in pieces, into a float32 buffer.
+            temporary += batch.tokens * keys * FLOAT32
+    if batch.is_long and attention.gated:
+        temporary += memory.column * queries  # The gate's gradient waits for that of the queries.
+    if batch.is_long and inputs[0].name == "query_key_value":  # Falcon's.
+        # The values are a view of all three, and the gradient of the MLP that runs beside attention waits.
+        saved += memory.column * queries if degree == 1 else 0
+        temporary += memory.column * output.out_features
     memory.operation(saved, temporary)
     if attention.gated:
         memory.operation(memory.column * queries, 3 * memory.column * queries)

@@ -37,7 +37,8 @@ class BlockMemory(MemoryTrace):
             linear.numel if self.tuning.trains_in_full(linear.path) else self.tuning.adapter_parameters(linear)
             for linear in mlp.linears
         )
-        self.operation(hidden_states, hidden_states + trained * FLOAT32 + tile.backward_peak, tile.gradients)
+        temporary = hidden_states + trained * FLOAT32 + tile.backward_peak - tile.gradients
+        self.operation(hidden_states, temporary, tile.gradients)
         self.largest_tensor = max(self.largest_tensor, hidden_states)
 
     def _sublayer(self, sublayer: Sublayer) -> None:
