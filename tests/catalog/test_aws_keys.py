@@ -76,6 +76,8 @@ def rows(name):
         ("recipes.model.optim.sched.warmup_steps=7", {"training.warmup_steps": 7}),
         ("recipes.model.grad_clip=0.5 recipes.model.do_finetune=true", {"training.max_grad_norm": 0.5}),
         ("recipes.model.optim.sched.name=CosineAnnealing recipes.model.precision=bf16", {}),
+        (f"{CONFIG}.model_config.multimodal=true {CONFIG}.data.image_key=images", {}),
+        (f"{CONFIG}.data.image_key=photo", {"data.columns.images": "photo"}),
         ("run.name=fixed", {"run.name_prefix": "fixed"}),
         ("recipes.run.name=llmft-deepseek-r1", {"run.name_prefix": "llmft-deepseek-r1"}),
         ("recipes.run.name=mine", {"run.name": "mine"}),
@@ -120,7 +122,6 @@ def test_a_key_with_no_meaning_here_gets_one_line(cli):
     ("override", "expected"),
     [
         (f"{ARGS}.resume_checkpoint_path=/fsx/step9", "would change the result"),
-        (f"{CONFIG}.model_config.multimodal=true", "images are not supported"),
         (f"{CONFIG}.datasets.preprocessor_cfgs.1.ignore_prompt_labels=false", "would change the result"),
         (f"{CONFIG}.model.tokenizer_path=/other", "the tokenizer comes from the model"),
         ("git.repo_url_or_path=/src/fork", "technique=script"),

@@ -44,7 +44,8 @@ DATASET_INFO = {
     },
     "held_out": {"hf_hub_url": "acme/chats", "split": "test_sft"},
     "swapped": {"file_name": "a.json", "formatting": "sharegpt", "tags": {"user_tag": "gpt"}},
-    "photos": {"file_name": "a.json", "columns": {"images": "images"}},
+    "photos": {"file_name": "tides.json", "formatting": "sharegpt", "columns": {"images": "shots"}},
+    "clips": {"file_name": "a.json", "columns": {"videos": "videos"}},
     "both": {"file_name": "both.jsonl"},
     "shared": {"file_name": "both.jsonl", "formatting": "sharegpt", "tags": {"role_tag": "type"}},
     "queried": {"file_name": "both.jsonl", "columns": {"query": "input", "response": "output", "kto_tag": "kto_tag"}},
@@ -122,6 +123,22 @@ def test_absent_keys_take_llama_factorys_defaults(translated, tmp_path):
         "training.adam_beta2": Theirs.adam_beta2,
     }
     assert_has(translated(FACTORY), expected)
+
+
+def test_llama_factorys_keys_for_pictures_apply_only_to_data_with_pictures(translated, tmp_path):
+    expected = {
+        "data.columns.images": "shots",
+        "data.image_folder": str(tmp_path / "data"),
+        "tuning.train_vision": "none",
+    }
+    assert_has(translated(FACTORY, "dataset: photos"), expected)
+    keys = "media_dir: /media, freeze_multi_modal_projector: false"
+    expected = {"data.image_folder": "/media", "tuning.train_vision": "projector"}
+    assert_has(translated(FACTORY, f"dataset: photos, {keys}"), expected)
+    assert_has(
+        translated(FACTORY, f"dataset: photos, {keys}, freeze_vision_tower: false"), {"tuning.train_vision": "all"}
+    )
+    assert_has(translated(FACTORY, keys), {"data.image_folder": None, "tuning.train_vision": "none"})
 
 
 def test_absent_keys_take_axolotls_defaults(translated):
@@ -313,7 +330,7 @@ FACTORY_REFUSALS = {
     "dataset: hinted": ("dataset.hinted: the column hint", OTHER_DATA),
     "dataset: 'tickets,letters'": ("dataset: its datasets", OTHER_DATA),
     "dataset: swapped": ("dataset.swapped.tags.user_tag", OTHER_DATA),
-    "dataset: photos": ("dataset.photos.columns.images", OTHER_DATA),
+    "dataset: clips": ("dataset.clips.columns.videos", OTHER_DATA),
     "dataset: sampled": ("dataset.sampled.num_samples", OTHER_DATA),
     "dataset: 'knots,tides', max_samples: 4": ("max_samples", "recipes.data.limit=7"),
     "dataset: 'knots,tides', mix_strategy: interleave_under": ("mix", "recipes.data.weights=[1,1]"),

@@ -8,7 +8,8 @@ reasons:
   no_critic: GRPO has no critic and no reward model
   rollouts: the job sets up its generator itself
   switched_off: it belongs to a feature that is off
-  text_only: training is on text only
+  images: pictures are found in the data, and the model's own processor prepares them
+  vision: the vision tower is frozen unless recipes.tuning.train_vision is set
   resuming: the same command continues a run, and fresh=true starts again
   all_of_val: validation covers all of recipes.data.val
   generation: training generates no text with it
@@ -212,7 +213,7 @@ keys:
     attn_implementation|device_map: {unused: parallelism}
     generation_cfg.*: {unused: generation}
     lora_checkpoint_file_path: {only: [], instead: "export that run, and give its merged/ folder as the model"}
-    multimodal: {only: [false], instead: "train on text, since images are not supported"}
+    multimodal: {values: {false: null}, unused: images}
     peft_config: {to: tuning, values: {null: full}}
   recipes.training_config.model_config.peft_config:
     peft_type: tuning
@@ -299,8 +300,9 @@ keys:
     train_dataset_name|val_dataset_name: {unused: label}
     tools_key: {only: [tools], instead: name the column `tools`}
     reward_fn_key: {only: [data_source], instead: choose the rewards with recipes.technique.rewards}
-    image_key|video_key: {only: [images, videos], instead: "train on text, since images are not supported"}
-    image_patch_size|return_multi_modal_inputs: {unused: text_only}
+    image_key: {to: recipes.data.columns.images, values: {images: null}}
+    video_key: {only: [images, videos], instead: "train on text and images, since video is not supported"}
+    image_patch_size|return_multi_modal_inputs: {unused: images}
     custom_cls.*|datagen.*|sampler.*: {only: [], instead: prepare the data before the job}
     tool_config_path: &tools {only: [false], instead: use technique=mtrl}
     micro_batch_size*|max_token_len_per_gpu|use_dynamic_bsz|pad_mode|use_shm|*_workers: {unused: parallelism}
@@ -351,7 +353,7 @@ keys:
     lora.type: {to: tuning, choices: {null: [lora], dora: [dora]}}
     lora.lora_A_init_method: {only: [kaiming], differs: adapters are initialized as in PEFT}
     lora.lora_B_init_method|lora.dropout_position|lora.freeze_language_model: {only: [zero, pre, true]}
-    lora.freeze_vision_*: {unused: text_only}
+    lora.freeze_vision_*: {unused: vision, see: recipes.tuning.train_vision}
     lora.a2a_experimental|lora.dtype|lora.merge: {unused: parallelism}
     mtp.enable_train: {only: [false], differs: there is no multi-token prediction loss}
     mtp.*: {unused: generation}
@@ -422,7 +424,7 @@ keys:
     ppo_mini_batch_size: {only: [], differs: "each update uses the whole batch, recipes.training.global_batch_size"}
     shuffle|data_loader_seed: {unused: each update uses the whole batch}
     router_replay.mode: *replay
-    freeze_vision_tower: {unused: text_only}
+    freeze_vision_tower: {unused: vision, see: recipes.tuning.train_vision}
     calculate_entropy: {unused: tracking}
     checkpoint.*: {unused: checkpoints}
     profiler.*|router_replay.*|rollout_n|load_weight: {unused: own_code}

@@ -11,6 +11,7 @@ _DETECTED_NAMES = {
     "completion": ("output",),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
+    "images": ("images", "image"),
 }
 
 
@@ -25,7 +26,7 @@ def _extra_columns(dataset: Dataset) -> list[str]:
     names = ["input"] if dataset.columns.get("prompt") in ("instruction", "question") else []
     if "prompt" in dataset.columns:
         names += ["context", "history"]
-    if dataset.columns.keys() == {"messages"}:
+    if dataset.columns.keys() - {"images"} == {"messages"}:
         names += ["chosen", "rejected"]
     return [name for name in (*names, "system", "tools") if name != dataset.context]
 

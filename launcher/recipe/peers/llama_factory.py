@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from launcher.recipe.key_rules import is_among
 from launcher.recipe.peers import conversions, templates
 from launcher.recipe.peers.conversions import as_names
 from launcher.recipe.peers.datasets import ALPACA, LIMIT, PAIR, TRAIN, dataset_values, read_dataset
@@ -14,6 +15,7 @@ from launcher.support.errors import Refusal, did_you_mean
 from launcher.support.files import read_json
 
 _INFO = "dataset_info.json"
+_IMAGE_FOLDER = "recipes.data.image_folder"
 _MAX_COUNTED_BYTES = 2**26  # Of a JSON array, which is read whole.
 
 
@@ -32,11 +34,12 @@ def _dataset_info(file: PeerFile, to: str) -> tuple[Path, dict[str, Any]]:
 def _choose_columns(dataset: Dataset, entry: dict[str, Any], stage: str | None) -> None:
     """Keep the columns that the entry's formatting reads. The default `query` applies only if it names no columns."""
     pair = PAIR if entry.get("ranking") else {}
+    images = {"images": dataset.columns["images"]} if "images" in dataset.columns else {}
     if stage == "pt":
         dataset.columns = {"text": dataset.columns.get("prompt", "instruction")}
         dataset.context = ""
     elif entry.get("formatting") in ("sharegpt", "openai"):
-        dataset.use_columns({"messages": "conversations"} | pair)
+        dataset.use_columns({"messages": "conversations"} | pair | images)
         dataset.context = ""
     else:
         if "columns" not in entry:
@@ -44,7 +47,7 @@ def _choose_columns(dataset: Dataset, entry: dict[str, Any], stage: str | None) 
         elif dataset.context and "prompt" not in dataset.columns:
             dataset.columns["prompt"] = dataset.context
             dataset.context = ""
-        dataset.use_columns({"prompt": "instruction"} | pair if pair else ALPACA)
+        dataset.use_columns(({"prompt": "instruction"} | pair if pair else ALPACA) | images)
 
 
 def _read_datasets(given: PeerSetting) -> list[Dataset]:
@@ -96,11 +99,49 @@ def _limit_of_several(file: PeerFile, found: list[Dataset]) -> Values:
     return file.refuse("max_samples", problem)
 
 
+def _has_images(file: PeerFile) -> bool:
+    """Tell whether one of the file's own training datasets has a column of pictures."""
+    if TRAIN in file.overridden:
+        return False
+    try:
+        info = _dataset_info(file, TRAIN)[1]
+    except Refusal:  # The key `dataset` reports it.
+        return False
+    entries = [info.get(name) for name in as_names(file.content.get("dataset", ""))]
+    columns = [entry.get("columns") for entry in entries if isinstance(entry, dict)]
+    return any(isinstance(each, dict) and each.get("images") for each in columns)
+
+
+def _image_folder(file: PeerFile) -> Values:
+    """LLaMA-Factory starts a picture's path at `media_dir`, or else at `dataset_dir`, wherever the data file is."""
+    folder = str(file.content.get("media_dir") or _dataset_info(file, TRAIN)[0])
+    beside_the_file = str(file.path.parent / folder)
+    return {_IMAGE_FOLDER: beside_the_file if not exists(folder) and exists(beside_the_file) else folder}
+
+
+def media_dir(given: PeerSetting) -> Values:
+    return _image_folder(given.file) if _has_images(given.file) else given.file.ignore(given.key)
+
+
+def vision(given: PeerSetting) -> Values:
+    """Translate the two switches together. LLaMA-Factory freezes the tower and the projector by default."""
+    file = given.file
+    if not _has_images(file):
+        return file.ignore(given.key)
+    if is_among(file.content.get("freeze_vision_tower"), [False]):
+        file.report.notes.append("The vision tower and its projector both train in full, under LoRA too.")
+        return {given.to: "all"}
+    return {given.to: "projector"} if is_among(file.content.get("freeze_multi_modal_projector"), [False]) else {}
+
+
 def datasets(given: PeerSetting) -> Values:
     found: list[Dataset] = []
     with given.file.collecting_refusal(given.key, given.to):
         found = _read_datasets(given)
-    return dataset_values(given, found) | (_limit_of_several(given.file, found) if given.to == TRAIN else {})
+    values = dataset_values(given, found)
+    if given.to == TRAIN:
+        values |= _limit_of_several(given.file, found) | (_image_folder(given.file) if _has_images(given.file) else {})
+    return values
 
 
 def _has_several_datasets(file: PeerFile) -> bool:

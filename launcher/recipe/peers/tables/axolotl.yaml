@@ -21,6 +21,7 @@ keys:
     model_type|type_of_model: {only: ["*ForCausalLM", "*ForConditionalGeneration"]}
     tokenizer_type|tokenizer_use_fast|tokenizer_use_mistral_common|tokenizer_save_jinja_files: {unused: loading}
     processor_type|cls_model_config|is_*_derived_model|experimental_skip_move_to_device|gptq: {unused: loading}
+    image_size|image_resize_algorithm: {unused: image_size, see: recipes.data.image_max_tokens}
     qlora_sharded_model_loading|lora_on_cpu|lora_fan_in_fan_out|embeddings_skip_upcast: {unused: loading}
     resize_token_embeddings_to_32x|mean_resizing_embeddings|hf_use_auth_token|strict: {unused: loading}
     peft_autocast_adapter_dtype|freeze_mm_modules|quantize_moe_experts: {unused: loading}

@@ -2,6 +2,7 @@
 
 # Why a key has no effect.
 reasons:
+  image_size: the model's own processor sizes the pictures, within recipes.data.image_max_tokens
   label: it is only a label
   parallelism: the planner chooses the sharding and the micro-batches
   speed: the job chooses its own kernels and memory savings

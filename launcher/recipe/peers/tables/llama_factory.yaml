@@ -29,8 +29,10 @@ keys:
     pure_bf16: {unused: bfloat16 is the default on a GPU, see: recipes.model.dtype}
     cache_dir|use_fast_tokenizer|resize_vocab|offload_folder|ms_hub_token|om_hub_token: {unused: loading}
     upcast_layernorm|upcast_lmhead_output|quantization_device_map|print_param_status: {unused: loading}
-    freeze_vision_tower|freeze_multi_modal_projector|media_dir: {unused: only text is trained on}
-    image_max_pixels|image_min_pixels|image_resolution|video_*|audio_sampling_rate: {unused: only text is trained on}
+    freeze_vision_tower|freeze_multi_modal_projector: {to: recipes.tuning.train_vision, convert: "llama_factory:vision"}
+    media_dir: {to: recipes.data.image_folder, convert: "llama_factory:media_dir"}
+    image_max_pixels|image_min_pixels|image_resolution: {unused: image_size, see: recipes.data.image_max_tokens}
+    video_*|audio_sampling_rate: {unused: audio and video are not trained on}
 
     # The chat template and tokens.
     template: {to: recipes.model.chat_template, convert: "llama_factory:template"}
@@ -151,7 +153,8 @@ dataset_keys:
     tools: {only: [tools, functions], instead: rename the column}
     history: {only: [history], instead: rename the column}
     kto_tag: {only: [label, kto_tag], instead: rename the column}
-    images|videos|audios: {only: [], instead: "train on text, since images and audio are not supported"}
+    images: columns.images
+    videos|audios: {only: [], instead: "train on text and images, since audio and video are not supported"}
   tags:
     role_tag: {only: [role, from, type], instead: rename the field}
     content_tag: {only: [content, value, text], instead: rename the field}
