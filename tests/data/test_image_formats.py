@@ -72,6 +72,7 @@ FORMATS = {
     "anthropic": with_parts(*({"type": "image", "source": {"type": "base64", "data": each}} for each in (A64, B64))),
     "bedrock": with_parts(bedrock_image({"bytes": A64}), bedrock_image({"s3Location": {"uri": PATHS[1]}})),
     "verl": {"prompt": TAGGED[:1], "answer": "No", "images": [{"image": "a.png"}, {"bytes": B64, "path": "gone.png"}]},
+    "pandas_on_windows": {"messages": TAGGED, "images": str([".\\a.png", "more\\b.png"])},
     "json_in_cells": {"messages": json.dumps(TAGGED), "images": json.dumps(PATHS)},
 }
 
@@ -140,6 +141,12 @@ def test_a_named_column_and_a_named_folder(first, report, refusal, tmp_path):
     assert digests(first(table, columns=columns, image_folder=str(tmp_path / "more"))) == DIGESTS[1:]
     assert f"line 2: the picture {tmp_path}/b.png: it does not exist" in refusal(table, columns=columns)
     assert "has no column foto" in report(table, columns=columns | {"images": "Foto"})["said"]
+
+
+def test_an_accent_in_a_path_may_be_composed_or_not(first, tmp_path):
+    (tmp_path / "caf\u00e9.png").write_bytes(A)
+    (tmp_path / "the\u0301.png").write_bytes(B)
+    assert digests(first([{"messages": TAGGED, "images": ["cafe\u0301.png", "th\u00e9.png"]}])) == DIGESTS
 
 
 def png_of(width, height):

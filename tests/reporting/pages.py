@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 
 from tests.support.helpers import missing_service
 
-_VOID = ("meta",)
+_VOID = ("meta", "img")
 _OFF_THE_NETWORK = (
     *("--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update"),
     *("--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"),

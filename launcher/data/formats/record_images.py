@@ -1,7 +1,10 @@
 """Put a record's pictures into its turns, as markers with their digests."""
 
+import ast
+import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -30,12 +33,18 @@ def _image_columns(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _is_empty(value: Any) -> bool:
-    is_null_image = isinstance(value, dict) and not any(value.values())
-    return is_null_image or value in (None, "", [], "[]") or value != value
+    if isinstance(value, str):
+        return value.strip() in ("", "[]")
+    if isinstance(value, dict):  # `datasets` may store no picture as one with neither bytes nor a path.
+        return not any(value.values())
+    return value in (None, []) or (isinstance(value, float) and math.isnan(value))
 
 
 def _parse_column(value: Any, name: str) -> list[ImageSource]:
-    if isinstance(value, str) and value.startswith(('["', "[{", '{"')):  # A table's cell.
+    if isinstance(value, str) and value.startswith("['"):  # As pandas writes a list into a cell.
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(value)
+    elif isinstance(value, str) and value.startswith(('["', "[{", '{"')):
         value = decode_json(value, name)
     if isinstance(value, list):
         return [parse_source(item, f"{name}[{index}]") for index, item in enumerate(value)]

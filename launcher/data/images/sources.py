@@ -4,6 +4,7 @@ import hashlib
 import os
 import posixpath
 import threading
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from launcher.data.files.remote import explain_s3_errors
 from launcher.data.images.store import add_image, image_path
 from launcher.data.images.urls import MAX_IMAGE_BYTES, TOO_MANY_BYTES, download, is_url, without_secrets
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.base import exists
 from launcher.recipe.schema.data import HUB
 from launcher.support.errors import Refusal
 from launcher.support.files import write_atomically
@@ -49,6 +51,14 @@ def is_local(location: str) -> bool:
     return not (is_s3(location) or is_url(location))
 
 
+def _as_on_disk(path: str) -> str:
+    """Return the spelling of a path that exists. Windows writes backslashes, and macOS decomposes accents."""
+    if (path.isascii() and "\\" not in path) or exists(path):
+        return path
+    spellings = (unicodedata.normalize(form, path.replace("\\", "/")) for form in ("NFC", "NFD"))
+    return next(filter(exists, spellings), path)
+
+
 @contextmanager
 def _naming(picture: str) -> Iterator[None]:
     try:
@@ -59,7 +69,7 @@ def _naming(picture: str) -> Iterator[None]:
 
 def _require_file(path: str) -> None:
     if not os.path.isfile(path):  # noqa: PTH113 - the text may be too long for a path.
-        problem = "is not a file" if os.path.exists(path) else "does not exist"  # noqa: PTH110
+        problem = "is not a file" if exists(path) else "does not exist"
         raise BadRecord(f"it {problem}. A relative path starts at the data file's folder, or at data.image_folder")
     if Path(path).stat().st_size > MAX_IMAGE_BYTES:
         raise BadRecord(TOO_MANY_BYTES)
@@ -103,7 +113,7 @@ class ImageReader:
             raise BadRecord(f"a picture cannot be read from {path.partition('://')[0][:20]}://. Give a path or s3://")
         folder = self._settings.folder or posixpath.dirname(data_file or "")
         if path.startswith(("/", "~")):
-            return os.path.expanduser(path)  # noqa: PTH111
+            return _as_on_disk(os.path.expanduser(path))  # noqa: PTH111
         if folder.startswith(HUB):
             raise BadRecord(
                 f"the picture {path[:200]} is beside a file on the hub, and only that file is downloaded. Get the "
@@ -111,7 +121,7 @@ class ImageReader:
             )
         if is_s3(folder):
             return "s3://" + posixpath.normpath(posixpath.join(folder.removeprefix("s3://"), path))
-        return posixpath.join(folder, path)
+        return _as_on_disk(posixpath.join(folder, path))
 
     def _s3_object(self, uri: str) -> S3Object:
         """Look a picture up in a listing of its folder. One request then serves a thousand pictures."""
