@@ -42,6 +42,7 @@ _HTTP_GB_S = 1.5  # One Python process on each serving node receives the weights
 _VLLM_ADAPTER_SLOWDOWN = 1.25  # vLLM runs LoRA in kernels of its own.
 _UNFUSED_KERNELS = 4  # A layer of our generator has this many times as many kernels as one of vLLM's.
 _EXPOSED_SHARE = 0.25  # Of the shorter of compute and communication. The rest of it overlaps with the longer.
+_DOWN_PROJECTION_SHARE = 1 / 3  # Of a gated MLP's FLOPs.
 _FORWARD_SHARE = 0.25  # Of the time of a micro-batch whose layers are all recomputed.
 
 
@@ -223,9 +224,9 @@ class SpeedModel:
         blocks = job.shape.blocks
         cost = mlp_cost(job.shape, job.tuning, job.fp8)
         tokens /= self._plan.context_parallel
-        # A checkpointed block that ends with its MLP leaves that to the tiles, so nothing is computed a third time.
+        # A checkpointed block that ends with its MLP leaves that to the tiles, and repeats only the down projection.
         saved = sum(isinstance(block.sublayers[-1], Mlp) for block in blocks[: self._plan.checkpointed(len(blocks))])
-        flops = tokens * cost.matmul_flops * (1 - saved / len(blocks))
+        flops = tokens * cost.matmul_flops * (1 - (1 - _DOWN_PROJECTION_SHARE) * saved / len(blocks))
         if not self._machines.on_gpu:
             return flops / self._flops_per_second
         more_tiles = max(0, tokens / MLP_TILE_TOKENS - micro_batches)
