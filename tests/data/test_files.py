@@ -181,7 +181,7 @@ def test_a_record_past_the_size_limit_is_refused(refusal, tmp_path, name):
     line = f'{{"question": "Q", "answer": "{huge}"}}'
     content = {"a.jsonl": line, "a.json": f"[{line}]", "a.csv": f"question,answer\nQ,{huge}"}.get(name)
     path = saved(tmp_path / name, content or parquet([{"question": "Q", "answer": huge}]))
-    assert "over the limit of 16,777,216 characters" in refusal(path)
+    assert "over the limit of 67,108,864 characters" in refusal(path)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])

@@ -174,7 +174,7 @@ def test_columns_win_over_detection_and_a_misspelt_one_is_refused(report, refusa
         ),
         (calling(assistant("", tool_calls=[call("\ud83d")]), result("")), "half of a character"),
         ({"messages": ONE, "tools": [{"type": "function"}]}, "field tools[0]: should be an object with the function's"),
-        ({"messages": ONE * 501}, "1,002 turns are over the limit of 1,000"),
+        ({"messages": ONE * 50_001}, "100,002 turns are over the limit of 100,000"),
         ({"chosen": ONE, "rejected": [user("Other"), assistant("B")]}, "field rejected: should have the same prompt"),
     ],
 )

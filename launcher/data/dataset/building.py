@@ -25,6 +25,7 @@ from launcher.data.tokenization.tokenizer import TokenizerFiles
 _BATCH_CHARACTERS = 2**17
 _ITEM_OVERHEAD_CHARACTERS = 256
 _BATCHES_BEFORE_WORKERS = 8
+_MAX_PENDING_CHARACTERS = 2**25  # A tokenizer takes over 100 bytes for each character of the text that it works on.
 _MAX_WORKERS = 16  # One process reads for all, and cannot feed more.
 
 
@@ -74,14 +75,14 @@ def _map_batches(encode: Callable[[list[Item]], EncodedBatch], batches: Iterator
         return
     # Forked, so that workers share the loaded encoder and do not run the caller's script again.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), partial(_exit_with_parent, os.getpid()))
-    pending: deque[Future[EncodedBatch]] = deque()
+    pending: deque[tuple[Future[EncodedBatch], int]] = deque()  # Each with its size.
     try:
         for batch in chain([next_batch], batches):
-            pending.append(pool.submit(encode, batch))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
+            pending.append((pool.submit(encode, batch), sum(size_of(item) for _, item in batch)))
+            while len(pending) > 2 * workers or sum(size for _, size in pending) > _MAX_PENDING_CHARACTERS:
+                yield pending.popleft()[0].result()
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)
 

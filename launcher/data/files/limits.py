@@ -2,10 +2,12 @@
 
 from typing import Any
 
-MAX_CHARACTERS = 16 * 2**20
+MAX_CHARACTERS = 64 * 2**20
 MAX_WORKBOOK_BYTES = 256 * 2**20  # Unpacked. All of a workbook's text is held in memory.
 MAX_DEPTH = 64
-MAX_TURNS = 1000  # The chat template is rendered up to each assistant turn, so the work is quadratic.
+MAX_TURNS = 100_000
+# Where a chat template rewrites earlier turns, it is rendered up to each answer, so the work is quadratic.
+MAX_ANSWERS_RENDERED_WHOLE = 1000
 
 TOO_LARGE = f"the record is over the limit of {MAX_CHARACTERS:,} characters. Split it"
 TOO_DEEP = f"the record is nested past the limit of {MAX_DEPTH} levels. Flatten it"

@@ -34,13 +34,15 @@ def text_chunks(parts: Iterable[tuple[Origin, str]]) -> Iterator[Item]:
     for origin, part in parts:
         start = start or origin
         buffer += part
-        while len(buffer) > _CHUNK_CHARACTERS:
-            gap = _LAST_WORD_GAP.match(buffer, 0, _CHUNK_CHARACTERS)
-            cut = gap.end() if gap else buffer.rfind("\n", 0, _CHUNK_CHARACTERS) + 1 or _CHUNK_CHARACTERS
-            yield start, TextChunk(buffer[:cut], is_first, is_last=False)
-            buffer = buffer[cut:]
+        position = 0
+        while (end := position + _CHUNK_CHARACTERS) < len(buffer):
+            gap = _LAST_WORD_GAP.match(buffer, position, end)
+            cut = gap.end() if gap else buffer.rfind("\n", position, end) + 1 or end
+            yield start, TextChunk(buffer[position:cut], is_first, is_last=False)
+            position = cut
             is_first = False
             start = origin
+        buffer = buffer[position:]
     if start:
         yield start, TextChunk(buffer, is_first)
 

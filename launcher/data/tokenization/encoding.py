@@ -26,6 +26,7 @@ _PROMPT_TAIL_CHARACTERS = 12
 # Text past this many characters for each token of `max_length` is sure to be truncated, and is not tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 64
 _MIN_CHARACTERS_TOKENIZED = 2**17
+_MAX_CHARACTERS_TOKENIZED_AGAIN = 2**26  # To find the spans' edges, with a tokenizer that gives no offsets.
 
 
 EncodedExample = tuple[MaskedIds, ...]  # One sequence, or the chosen and the rejected one.
@@ -248,6 +249,8 @@ class Encoder:
 
     def _tokenize_without_offsets(self, text: str, spans: list[tuple[int, int]]) -> MaskedIds:
         """Tokenize a text in one piece, and find each span's edges by tokenizing the text up to them."""
+        if len(text) * len(spans) > _MAX_CHARACTERS_TOKENIZED_AGAIN and len(spans) > 1:
+            return self._tokenize_in_parts(text, spans)
         ids = self._tokenizer.ids(text)
         loss_mask = bytearray(len(ids))
         for start, end in spans:

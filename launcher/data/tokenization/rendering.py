@@ -6,14 +6,17 @@ prompt continues the text so far. Where the template rewrites earlier turns, a n
 
 import os
 import re
+import sys
 from array import array
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from launcher.data.examples import ImageSpan
-from launcher.data.files.limits import BadRecord
+from launcher.data.files.limits import MAX_ANSWERS_RENDERED_WHOLE, BadRecord
 from launcher.data.formats.conversations import Conversation
 from launcher.data.formats.messages import Tool, Turn
 from launcher.data.formats.prompts import Prompt
@@ -30,6 +33,11 @@ _IMAGES_AS_TEXT = "The chat template has no place for an image part, so the imag
 _JOINED = "The chat template needs a stricter order of turns or of call ids, so turns were joined or renumbered"
 _SPLIT = "The chat template takes one tool call a turn and no text beside it, so turns were split"
 _EMPTY_THINK_BLOCK = re.compile(rf"\s*{THINK_OPEN}\s*{THINK_CLOSE}\n*")
+_NUMBERED_MARKER = re.compile(rf"{MARKER}(\d+){MARKER}")
+_MAX_TURNS_SEARCHED = 32  # Past this, one more rendering is quicker than searching the prompt for each turn.
+_WHOLE_ANSWERS = 16  # How many are rendered whole at the start, and wherever excerpts will not do.
+_EXCERPT_ANSWERS = 8
+_OVERLAP = 2  # Answers that an excerpt has in common with the one before.
 
 
 @dataclass
@@ -114,10 +122,15 @@ class _Attempt:
 
     def __init__(self, template: ChatTemplate, turns: list[Turn], tools: list[Tool], kwargs: dict[str, Any]) -> None:
         self._template = template
-        self._turns = turns
         notes = _extension_notes(template, turns, has_tools=bool(tools))
-        self._result = Rendered(notes=list(notes))
         self._render = partial(template.render, tools=tools, extended=bool(notes), kwargs=kwargs)
+        self._begin(turns)
+        self._result.notes += notes
+
+    def _begin(self, turns: list[Turn]) -> None:
+        self._turns = turns
+        self._result = Rendered()
+        self._checked_turns = 0
 
     def _rebuild_answer(self, prompt: str, index: int) -> str:
         """Build an answer by hand, for a template that drops reasoning or starts a finished turn unlike a prompt."""
@@ -165,42 +178,130 @@ class _Attempt:
             return answer.rstrip()
         return answer.rstrip().removesuffix(ending.trained) + ending.trained
 
-    def _require_shown(self, index: int, text: str, turn_count: int, *, prompt: bool) -> None:
-        """Check that the template shows all of a turn. It may escape or tidy text, so a marker in its place decides."""
+    def _require_shown(self, indices: range, text: str, *, prompt: bool) -> None:
+        """Check that the template shows all of these turns, the last ones of `text`.
+
+        It may escape or tidy a turn's text, so a marker in its place decides.
+        """
+        with_markers: dict[int, Turn] = {}
+        with_marked_calls: dict[int, Turn] = {}
+        for index in indices:
+            turn = self._turns[index]
+            marker = f"{MARKER}{index}{MARKER}"
+            content = (split_reasoning(turn)[1] if turn["role"] == "assistant" else turn["content"]).strip()
+            calls = turn.get("tool_calls", [])
+            is_doubtful = calls or (index and turn["role"] == "system") or len(indices) > _MAX_TURNS_SEARCHED
+            if content and (is_doubtful or content not in text):
+                with_markers[index] = turn | {"content": marker}
+            if len(calls) > 1:
+                last_call = calls[-1] | {"function": calls[-1]["function"] | {"name": marker}}
+                with_marked_calls[index] = turn | {"tool_calls": [*calls[:-1], last_call]}
+        for probes in filter(None, (with_markers, with_marked_calls)):
+            turns = [probes.get(index, turn) for index, turn in enumerate(self._turns[: indices.stop])]
+            shown = map(int, _NUMBERED_MARKER.findall(self._render(turns, prompt=prompt)))
+            if missing := probes.keys() - shown:
+                index = min(missing)
+                raise TemplateError(f"it leaves out part of turn {index + 1} ({self._turns[index]['role']})")
+
+    def _add_whole(self, index: int, max_characters: int) -> None:
+        """Add one answer, rendered after all the turns before it."""
         turn = self._turns[index]
-        content = (split_reasoning(turn)[1] if turn["role"] == "assistant" else turn["content"]).strip()
-        calls = turn.get("tool_calls", [])
-        probes: list[Turn] = []
-        if content and (content not in text or calls or (index and turn["role"] == "system")):
-            probes.append(turn | {"content": MARKER})
-        if len(calls) > 1:
-            last_call = calls[-1] | {"function": calls[-1]["function"] | {"name": MARKER}}
-            probes.append(turn | {"tool_calls": [*calls[:-1], last_call]})
-        for probe in probes:
-            turns = [*self._turns[:index], probe, *self._turns[index + 1 : turn_count]]
-            if MARKER not in self._render(turns, prompt=prompt):
-                raise TemplateError(f"it leaves out part of turn {index + 1} ({turn['role']})")
+        prompt = self._render(self._turns[:index], prompt=True)
+        if len(prompt) > max_characters:
+            self._result.is_truncated = True
+            return
+        answer = self._answer(prompt, index)
+        self._require_shown(range(self._checked_turns, index), prompt, prompt=True)
+        self._require_shown(range(index, index + 1), answer, prompt=False)
+        self._result.add(prompt, answer, untrained_spans(turn, answer, self._ending(turn).trained))
+        self._checked_turns = index + 1
+
+    def _render_excerpt(self, answers: list[int]) -> Rendered:
+        """Render the turns from the first of these answers to the last, after the conversation's opening turns."""
+        opening = takewhile(lambda turn: turn["role"] != "assistant", self._turns)
+        turns = [turn | {"content": turn["content"] and "Text."} for turn in opening]
+        excerpt = copy(self)
+        excerpt._begin([*turns, *self._turns[answers[0] : answers[-1] + 1]])
+        for index in answers:
+            excerpt._add_whole(len(turns) + index - answers[0], sys.maxsize)
+        return excerpt._result
+
+    def _add_from_excerpts(self, answers: list[int], max_characters: int) -> bool:
+        """Add all but the first two of these answers, which are the last ones so far, without rendering all history.
+
+        Overlapping excerpts are rendered and joined. Returns False, and adds nothing, unless that gives the very prompt
+        that the whole conversation has before the last answer.
+        """
+        last = self._result.texts[-1]
+        length = last.spans[-1][0]
+        pieces = [last.text[:length]]
+        spans = last.spans[:-1]
+        holes = [hole for hole in last.holes if hole[0] < length]
+        notes: list[Note | str] = []
+        for first in range(0, len(answers) - _OVERLAP, _EXCERPT_ANSWERS):
+            stop = first + _OVERLAP + _EXCERPT_ANSWERS
+            try:
+                excerpt = self._render_excerpt(answers[first:stop])
+            except TemplateError:
+                return False
+            if len(excerpt.texts) > 1 or length > max_characters:
+                return False
+            # Its first answer lacks its real history, and its last one is taken from the next excerpt.
+            (marked,) = excerpt.texts
+            start = marked.spans[1][0]
+            end = marked.spans[-1][0] if stop < len(answers) else len(marked.text)
+            shift = length - start
+            spans += [(a + shift, b + shift) for a, b in marked.spans if start <= a < end]
+            holes += [(a + shift, b + shift) for a, b in marked.holes if start <= a < end]
+            pieces.append(marked.text[start:end])
+            length += end - start
+            notes += excerpt.notes
+        text = "".join(pieces)
+        prompt = self._render(self._turns[: answers[-1]], prompt=True)
+        if prompt != text[: spans[-1][0]] or len(prompt) > max_characters:
+            return False
+        self._result.texts[-1] = MarkedText(text, spans, holes)
+        self._result.notes += notes
+        self._checked_turns = answers[-1] + 1
+        return True
+
+    def _trained_answers(self) -> list[int]:
+        answers = []
+        has_prompt = False
+        for index, turn in enumerate(self._turns):
+            if turn["role"] == "assistant" and "weight" not in turn:
+                if has_prompt and _has_content(turn):
+                    answers.append(index)
+                else:
+                    self._result.notes.append("An assistant turn that is empty or has no prompt is not trained")
+            has_prompt = has_prompt or _has_content(turn)
+        return answers
 
     def run(self, max_characters: int) -> Rendered:
+        """Render the first answers whole, and then ever more at a time from excerpts, so that the time is linear."""
         result = self._result
-        checked_turns = 0
-        for index, turn in enumerate(self._turns):
-            if turn["role"] != "assistant" or "weight" in turn:
+        answers = self._trained_answers()
+        done = 0
+        rendered_whole = 0
+        stride = 0  # How many answers to try from excerpts.
+        while done < len(answers) and not result.is_truncated:
+            if stride and self._add_from_excerpts(answers[done - _OVERLAP : done + stride], max_characters):
+                done += stride
+                stride *= 2
                 continue
-            if not (_has_content(turn) and any(map(_has_content, self._turns[:index]))):
-                result.notes.append("An assistant turn that is empty or has no prompt is not trained")
-                continue
-            prompt = self._render(self._turns[:index], prompt=True)
-            if len(prompt) > max_characters:
-                result.is_truncated = True
-                return result
-            answer = self._answer(prompt, index)
-            for earlier in range(checked_turns, index):
-                self._require_shown(earlier, prompt, index, prompt=True)
-            self._require_shown(index, answer, index + 1, prompt=False)
-            result.add(prompt, answer, untrained_spans(turn, answer, self._ending(turn).trained))
-            checked_turns = index + 1
-        if result.texts and checked_turns < len(self._turns):
+            if stride <= _EXCERPT_ANSWERS:
+                for index in answers[done : done + _WHOLE_ANSWERS]:
+                    if not result.is_truncated:
+                        self._add_whole(index, max_characters)
+                        rendered_whole += 1
+                done += _WHOLE_ANSWERS
+            stride = _EXCERPT_ANSWERS
+            if rendered_whole > MAX_ANSWERS_RENDERED_WHOLE:
+                raise BadRecord(
+                    "the chat template keeps rewriting this conversation's earlier turns, and its answers are over "
+                    f"the limit of {MAX_ANSWERS_RENDERED_WHOLE:,} for that. Split it"
+                )
+        if result.texts and not result.is_truncated and self._checked_turns < len(self._turns):
             result.notes.append("Turns after the last trained one are left out")
         return result
 
