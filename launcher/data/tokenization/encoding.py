@@ -15,11 +15,12 @@ from launcher.data.formats.prompts import Prompt
 from launcher.data.formats.settings import ReadSettings
 from launcher.data.formats.stats import DataStats, Note, NoteKind, Origin
 from launcher.data.formats.token_ids import TokenizedRecord
+from launcher.data.tokenization.answer_spans import MarkedText
 from launcher.data.tokenization.chat_template import load_template
 from launcher.data.tokenization.images import ImageTokens, MaskedIds
 from launcher.data.tokenization.partial_masks import subtract
 from launcher.data.tokenization.python_tokenizer import PythonTokenizer
-from launcher.data.tokenization.rendering import MarkedText, Renderer, render_prompt_with_images
+from launcher.data.tokenization.rendering import Renderer, render_prompt_with_images
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 
 _PROMPT_TAIL_CHARACTERS = 12
