@@ -24,6 +24,7 @@ from launcher.data.prepare import prepare
 from launcher.support.process import CPU_ALLOCATOR_ENV
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HEADER = f"{'':<35}{'tokens/s':>9}{'our lead':>10}{'peak GiB':>10}{'last loss':>11}{'loss gap':>10}{'norm gap':>10}"
 Steps = list[dict[str, Any]]
 
 
@@ -99,7 +100,7 @@ def _show_ceiling(speed: float, overrides: list[str], options: Any) -> None:
     print(f"  Matmul: {matmul / 1e9:.0f} GFLOP/s, a ceiling of {ceiling:.0f} tokens/s; we reach {speed / ceiling:.0%}.")
 
 
-def _compare(work: Work, data: Path, options: Any, *, with_ceiling: bool) -> None:
+def compare(work: Work, data: Path, options: Any, *, with_ceiling: bool) -> None:
     speeds = defaultdict(list)
     for run in range(options.runs):
         with tempfile.TemporaryDirectory() as folder:
@@ -132,12 +133,12 @@ def main() -> None:
     options = parser.parse_args()
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "GRADIO_ANALYTICS_ENABLED": "False"}
     options.on_gpu = options.dtype == "bfloat16"
-    print(f"{'':<35}{'tokens/s':>9}{'our lead':>10}{'peak GiB':>10}{'last loss':>11}{'loss gap':>10}{'norm gap':>10}")
+    print(HEADER)
     for name in options.works if options.data.is_dir() else ["gsm8k"]:
         work = replace(WORKS[name], examples=options.examples or WORKS[name].examples)
         data = options.data / work.file if options.data.is_dir() else options.data
         print(name, flush=True)
-        _compare(work, data.resolve(), options, with_ceiling=name == "gsm8k")
+        compare(work, data.resolve(), options, with_ceiling=name == "gsm8k")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,16 @@ from datasets import Dataset
 from huggingface_hub import is_offline_mode
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import (
+    DistillationConfig,
+    DistillationTrainer,
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 
 from benchmarks.speed import works
 from benchmarks.speed.clock import Clock
@@ -35,6 +44,33 @@ class _SameCompletions(GRPOTrainer):
     def _generate_single_turn(self, prompt_ids: list[list[int]], *others: Any) -> Any:
         _, *rest = super()._generate_single_turn(prompt_ids, *others)
         return [self.recorded.pop(0) for _ in prompt_ids], *rest
+
+
+class _GivenAnswers(DistillationTrainer):
+    """TRL's trainer always samples. Off policy, this one takes the data's answers instead, and generates nothing."""
+
+    answers: list[list[int]]
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any, **__: Any) -> Any:
+        return [self.answers.pop(0) for _ in prompt_ids]
+
+
+def _distillation_trainer(
+    model: Any, config: Any, examples: list[Example], settings: dict[str, Any], parts: dict[str, Any]
+) -> Any:
+    technique = config.recipes.technique
+    teacher = AutoModelForCausalLM.from_pretrained(technique.teacher, dtype=model.dtype)
+    sequences = [example.sequences[0] for example in examples]
+    prompts = [each.ids if technique.on_policy else each.ids[: each.loss_mask.argmax()] for each in sequences]
+    rows = Dataset.from_list([{"prompt": parts["processing_class"].decode(ids)} for ids in prompts])
+    beta = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": technique.jsd_beta}[technique.divergence]
+    sampling = {"max_completion_length": technique.max_new_tokens, "top_k": technique.top_k}
+    arguments = DistillationConfig(config.base_results_dir, beta=beta, shuffle_dataset=False, **sampling, **settings)
+    if technique.on_policy:
+        return DistillationTrainer(model, teacher, arguments, rows, **parts)
+    trainer = _GivenAnswers(model, teacher, arguments, rows, **parts)
+    trainer.answers = [each.ids[each.loss_mask].tolist() for each in sequences]
+    return trainer
 
 
 def _pair(example: Example) -> dict[str, list[int]]:
@@ -61,6 +97,8 @@ def _trainer(config: Any, settings: dict[str, Any]) -> Any:
     if recipe.technique.name == "dpo":
         arguments = DPOConfig(folder, beta=recipe.technique.beta, max_length=None, **settings)
         return _GivenPairs(model, None, arguments, train_dataset=Dataset.from_list([*map(_pair, examples)]), **parts)
+    if recipe.technique.name == "distill":
+        return _distillation_trainer(model, config, examples, settings, parts)
     groups = defaultdict(list)
     for line in Path(folder, works.COMPLETIONS_FILE).read_text().splitlines():
         prompt, ids = json.loads(line)

@@ -18,11 +18,12 @@ class Work:
     file: str
     examples: int
     trl_micro_batch: int  # The fastest on a CPU, as `--tune` finds it.
+    overrides: tuple[str, ...] = ()
 
     @property
     def first_timed_step(self) -> int:
         """The first step warms up. It counts in DPO, where it holds all our reference passes, and in GRPO."""
-        return 1 if self.technique == "sft" else 0
+        return 1 if self.technique in ("sft", "distill") else 0
 
 
 WORKS = {
@@ -69,4 +70,4 @@ def overrides_of(work: Work, data: Path, model: str, dtype: str, folder: Path) -
         settings |= {"training.global_batch_size": prompts, "technique.rewards": f"[{reward}:noted_variety]"}
         settings |= {"technique.group_size": GROUP_SIZE, "technique.max_new_tokens": NEW_TOKENS}
     values = (f"recipes.{key}={value}" for key, value in settings.items())
-    return [f"technique={work.technique}", "tuning=lora", f"base_results_dir={folder}", *values]
+    return [f"technique={work.technique}", "tuning=lora", f"base_results_dir={folder}", *values, *work.overrides]

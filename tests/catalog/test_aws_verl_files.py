@@ -237,6 +237,7 @@ def test_what_can_change_the_result_is_reported_apart_from_what_cannot(show):
     ("part", "expected"),
     [
         ("algorithm: {adv_estimator: gae}", "only grpo"),
+        ("distillation: {enabled: true, nnodes: 1}", "technique=distill"),
         ("critic: {enable: true}", "critic.enable"),
         ("reward_model: {enable: true}", "judge.reward_model"),
         ("data: {custom_cls: {path: mine.py}}", "prepare the data"),

@@ -10,6 +10,7 @@ from launcher.api.reporting import _summarize
 from launcher.runs.report.charts import draw_charts
 from launcher.support.errors import EXIT_STOPPED
 from launcher.training.model.wrapper import ModelWrapper
+from tests.alignment import real_vllm
 from tests.recovery.faults import IN_A_STEP, PlannedFault, inject_faults
 from tests.recovery.harness import CheckpointlessJob, weights_of
 from tests.support import tiny
@@ -159,3 +160,15 @@ def test_a_sample_ends_at_a_spare_row_that_the_teacher_lacks(jobs, tmp_path):
 def test_a_teacher_in_4_bits_is_close_to_the_exact_one(alone):
     exact, rounded = (alone("distill", *extra).column("loss")[0] for extra in ((), IN_4_BITS))
     assert 1e-4 < abs(rounded / exact - 1) < 0.05
+
+
+@pytest.mark.full
+@pytest.mark.integration
+def test_with_vllm_the_student_trains_on_the_same_greedy_samples(jobs, alone, tmp_path):
+    greedy = "recipes.technique.top_k=1"  # vLLM draws other random numbers than the built-in generator.
+    with real_vllm.workers() as vllm:
+        trained = vllm.train(
+            tmp_path / "run", [*jobs["on_policy"], greedy, "recipes.technique.vllm=colocate", *FSDP], 2
+        )
+    assert trained.succeeded().outputs.read_state().vllm == "colocate"
+    assert_same_run(trained, alone("on_policy", greedy))

@@ -306,6 +306,7 @@ AXOLOTL_REFUSALS = {
     "base_model: Qwen/Qwen3-8B, chat_template: llama3": ("chat_template", OWN_TEMPLATE),
     "base_model: Qwen/Qwen3-8B, special_tokens: {eos_token: <|eot_id|>}": ("special_tok", OWN_TEMPLATE),
     "datasets: [a/b]": ("datasets.0", None),
+    "kd_trainer: true, kd_alpha: 0.9, plugins: [axolotl.integrations.kd.KDPlugin]": ("kd_trainer: ", None),
     "rl: kto": ("rl", "technique=sft"),
     "train_on_inputs: true": ("train_on_inputs", None),
     "neftune_noise_alpha: 5": ("neftune_noise_alpha", None),
@@ -336,6 +337,7 @@ FACTORY_REFUSALS = {
     "dataset: 'knots,tides', mix_strategy: interleave_under": ("mix", "recipes.data.weights=[1,1]"),
     "stage: pt, packing: false": ("packing", "technique=sft"),
     "stage: dpo, adapter_name_or_path: /sft": ("adapter_name_or_path", "recipes.model.adapter=/sft"),
+    "use_asft_loss: true, asft_alpha: 0.1": ("use_asft_loss", "recipes.technique.kl_weight=0.1"),
     "mask_history: true": ("mask_history", None),
     "export_dir: out, export_size: 2": ("export_dir", None),
 }

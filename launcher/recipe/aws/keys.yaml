@@ -491,6 +491,9 @@ keys:
     name: {to: recipes.technique.rewards, convert: reward_name, values: {prime_math: math}}
     path: {convert: reward_file}
     lambda_arn: recipes.technique.rewards
+  recipes.training_config.distillation:  # verl's losses use the teacher's top tokens, or the sampled one.
+    enabled: {only: [false], instead: use technique=distill with recipes.technique.teacher and .on_policy=true}
+    "*": {unused: distillation is not enabled}
   recipes.training_config.critic:
     enable: {only: [false]}
     "*": {unused: no_critic}

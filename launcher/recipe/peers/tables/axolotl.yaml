@@ -123,7 +123,7 @@ keys:
     save_first_step|auto_resume_from_checkpoints|dynamic_checkpoint|merge_method: {unused: checkpoints}
 
     # Speed and memory.
-    plugins: {only: ["*.LigerPlugin", "*.CutCrossEntropyPlugin", "*.KernelsPlugin"], instead: remove the other plugins}
+    plugins: {only: ["*.LigerPlugin", "*.CutCrossEntropyPlugin", "*.KernelsPlugin", "*.KDPlugin"], instead: remove the others}
     flash_attention|xformers_attention|sdp_attention|flex_attention|eager_attention|sage_attention: {unused: speed}
     flash_attn_*|flex_attn_compile_kwargs|flash_optimum|gemma4_hybrid_attn_impl|experts_implementation: {unused: speed}
     lora_*_kernel|unsloth_*|use_kernels|cut_cross_entropy|chunked_cross_entropy*|tiled_mlp_*|gc_steps: {unused: speed}
@@ -139,6 +139,11 @@ keys:
     # Methods that we lack.
     reward_model|process_reward_model|dpo_use_weighting|s2_attention|scaling_softmax|use_pose|use_eaft: {only: [false]}
     reinit_weights|shrink_embeddings|lr_quadratic_warmup|relora: {only: [false]}
+    kd_trainer:  # It learns from the top log-probabilities that a dataset or a server gives, and names no teacher.
+      only: [false]
+      instead: distill over the whole vocabulary with technique=distill and recipes.technique.teacher
+      see: recipes.technique.teacher
+    kd_*: {unused: switched_off}
     cosine_constant_lr_ratio|noisy_embedding_alpha: {only: [0]}
     early_stopping_patience: {to: recipes.training.early_stopping_patience, values: {0: null}}
     unfrozen_parameters|peft|peft_layers_*|peft_layer_replication|peft_trainable_token_indices: {only: []}

@@ -125,6 +125,11 @@ keys:
     # Methods that we lack.
     pissa_init|use_llama_pro|use_galore|use_apollo|use_badam|use_adam_mini|use_muon|use_mca|use_kt: {only: [false]}
     use_dft_loss|use_eaft_loss|shift_attn|train_from_scratch|split_special_tokens|freeze_language_model: {only: [false]}
+    use_asft_loss:  # Beside its KL term, it weights each label by its own probability.
+      only: [false]
+      instead: add a KL term to the usual loss with recipes.technique.kl_weight
+      see: recipes.technique.kl_weight
+    asft_alpha: {unused: switched_off}
     pref_bco_weight: {only: [0]}
     ref_model|ref_model_*|ld_alpha|mixture_of_depths: {only: []}
     early_stopping_steps: recipes.training.early_stopping_patience

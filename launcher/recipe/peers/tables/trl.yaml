@@ -19,6 +19,9 @@ keys:
     nproc_per_node|num_gpus: recipes.trainer.devices
     cp_size|sp_size|ulysses_sequence_parallel_size: recipes.trainer.context_parallel
     loss_type: recipes.technique.loss
+    teacher_model|teacher_model_name_or_path: recipes.technique.teacher
+    teacher_model_revision: recipes.technique.teacher_revision
+    lmbda: recipes.technique.on_policy
     reward_funcs: recipes.technique.rewards
     num_generations: recipes.technique.group_size
     max_completion_length: recipes.technique.max_new_tokens
