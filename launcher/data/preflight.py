@@ -30,6 +30,13 @@ def _fetch_if_accessible(config: Config, splits: Sequence[str], *, starts_here: 
         return []
 
 
+def _check_teacher(config: Config, data: "DataProfile | None", *, starts_here: bool) -> None:
+    if config.recipes.technique.compute_profile().teacher:
+        from launcher.data.model.teacher import check_teacher
+
+        check_teacher(config, has_images=bool(data and data.images), starts_here=starts_here)
+
+
 def check_before_launch(config: Config, *, launching: bool = False, is_new_run: bool = False) -> "DataProfile | None":
     """Refuse bad data, and return its profile. None if it or the tokenizer is not accessible: the job then checks.
 
@@ -41,17 +48,16 @@ def check_before_launch(config: Config, *, launching: bool = False, is_new_run: 
     if starts_here and evaluation and evaluation.settings.benchmarks and not find_spec("lm_eval"):
         raise Refusal("recipes.evaluation.benchmarks needs lm-evaluation-harness: `pip install '.[eval]'`.")
     listings = _fetch_if_accessible(config, job_splits(config), starts_here=starts_here)
-    if config.recipes.technique.compute_profile().teacher and (listings or (launching and not config.dry_run)):
-        from launcher.data.model.teacher import check_teacher
-
-        check_teacher(config, starts_here=starts_here)
     if not listings:
+        if launching and not config.dry_run:
+            _check_teacher(config, None, starts_here=starts_here)
         return None
     from launcher.data.checking import check_evaluation_data, check_training_data
 
     if evaluation.is_standalone:
         return check_evaluation_data(config, listings[0], starts_here=starts_here)
     profile = check_training_data(config, listings, starts_here=starts_here, is_new_run=is_new_run)
+    _check_teacher(config, profile, starts_here=starts_here)
     if evaluated := _fetch_if_accessible(config, evaluated_splits(config), starts_here=starts_here):
         check_evaluation_data(config, evaluated[0], starts_here=starts_here)
     return profile

@@ -24,6 +24,8 @@ def teacher_config(config: Config) -> Config | None:
     if teacher is None:
         return None
     shared = config.recipes.model.model_dump(include=_SAME_AS_THE_STUDENT)
+    if config.recipes.model.rope_scaling:  # Its context window may differ from the student's.
+        shared["rope_scaling"] = "auto"
     model = Model(name_or_path=teacher.name_or_path, revision=teacher.revision, **shared)
     return _frozen_config(config, model, load_in_4bit=teacher.load_in_4bit)
 

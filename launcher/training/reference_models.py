@@ -57,12 +57,12 @@ def _head_output(model: ModelWrapper, batch: MicroBatch) -> HeadOutput:
 class FrozenModel:
     """A second model, which is sharded and offloaded as the trained one is."""
 
-    def __init__(self, config: Config, student: ModelRunner) -> None:
+    def __init__(self, config: Config, student: ModelRunner, *, with_images: bool) -> None:
         self._student = student
         outer = student.context
         context = JobContext(config, outer.mesh, outer.phase, outer.stop_requested)
         plan = replace(student.plan, activation_checkpointing=False, activation_offload=False, reduce_once=False)
-        self.runner = ModelRunner(context, plan, ModelSource(config), frozen=True)
+        self.runner = ModelRunner(context, plan, ModelSource(config, with_images=with_images), frozen=True)
         self.runner.model.eval()
         # A rank that runs out of memory can then send what it missed, whichever of the two models it was in.
         self.runner.sharding.count_with(student.sharding)

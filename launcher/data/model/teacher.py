@@ -5,6 +5,7 @@ from pathlib import Path
 
 from launcher.data.files.listing import OutOfReach
 from launcher.data.model.config import model_config, position_limit, text_config
+from launcher.data.tokenization.images import load_image_processor
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.base import exists
@@ -55,10 +56,26 @@ def require_compatible_teacher(config: Config) -> None:
         raise Refusal(f"{TEACHER_KEY}: {files.name} is quantized already. Remove {TEACHER_KEY}_load_in_4bit.")
 
 
-def check_teacher(config: Config, *, starts_here: bool) -> None:
+def require_same_image_processor(config: Config) -> None:
+    """Refuse a teacher for which a picture would need other placeholder tokens than the student's."""
+    teacher = teacher_config(config)
+    assert teacher
+    with naming_the_teacher():
+        files = TokenizerFiles.of(teacher)
+        theirs = load_image_processor(files)
+    if theirs.key != load_image_processor(TokenizerFiles.of(config)).key:
+        raise Refusal(
+            f"{TEACHER_KEY}: the data has pictures, and {files.name} has another image processor than the student. "
+            "Choose a teacher of the student's family, or train with technique=sft on answers that this one generates."
+        )
+
+
+def check_teacher(config: Config, *, has_images: bool, starts_here: bool) -> None:
     """Check the teacher before a launch. If a tokenizer is not accessible, a job elsewhere is left to check it."""
     try:
         require_compatible_teacher(config)
+        if has_images:
+            require_same_image_processor(config)
     except OutOfReach as error:
         if starts_here:
             raise

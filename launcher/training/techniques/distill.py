@@ -9,7 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from launcher.data.examples import Dataset, Example, TokenSequence
+from launcher.data.examples import Dataset, Example
+from launcher.data.model.teacher import require_same_image_processor
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema.techniques.distill import DistillConfig
 from launcher.recipe.teacher import naming_the_teacher, teacher_config
@@ -37,9 +38,9 @@ def _scorable(episode: Episode, teacher_size: int) -> Example:
     """End an episode at the first token that the teacher has no embedding for: one of the student's spare rows."""
     example = episode.example()
     (sequence,) = example.sequences
-    unknown = np.flatnonzero(sequence.ids >= teacher_size)
+    unknown = np.flatnonzero(sequence.loss_mask & (sequence.ids >= teacher_size))
     end = unknown[0] + 1 if len(unknown) else None  # The last token is only a label.
-    return replace(example, sequences=(TokenSequence(sequence.ids[:end], sequence.loss_mask[:end]),))
+    return replace(example, sequences=(replace(sequence, ids=sequence.ids[:end], loss_mask=sequence.loss_mask[:end]),))
 
 
 class Distill(Technique):
@@ -48,8 +49,10 @@ class Distill(Technique):
         self._settings = settings = cast(DistillConfig, context.config.recipes.technique)
         config = teacher_config(context.config)
         assert config
+        if context.data.has_images:
+            require_same_image_processor(context.config)
         with naming_the_teacher():
-            self._teacher = FrozenModel(config, runner)
+            self._teacher = FrozenModel(config, runner, with_images=context.data.has_images)
         self._divergence = DivergenceSettings(
             settings.divergence,
             settings.temperature,

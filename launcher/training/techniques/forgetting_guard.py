@@ -30,7 +30,9 @@ class ForgettingGuard:
         self._runner = runner
         self._settings = settings
         copy = starting_copy_config(context.config)
-        self.reference: ReferenceModel = FrozenModel(copy, runner) if copy else StartingAdapters(runner)
+        self.reference: ReferenceModel = (
+            FrozenModel(copy, runner, with_images=context.data.has_images) if copy else StartingAdapters(runner)
+        )
         self._general_text = context.data.extra
         count = 0 if self._general_text is None else len(self._general_text)
         held_out_count = min(_MAX_HELD_OUT_PIECES, math.ceil(count * _HELD_OUT_SHARE))
