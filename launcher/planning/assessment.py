@@ -13,6 +13,7 @@ from launcher.planning.estimation.workload import JobProfile, job_profile
 from launcher.planning.execution_plan import ExecutionPlan
 from launcher.planning.hardware import Instance, gpu_specs, instance_for
 from launcher.planning.job_constants import MIN_FP8_CAPABILITY
+from launcher.planning.long_context import elastic_degree_problem
 from launcher.planning.machines import Machines, machines_for
 from launcher.planning.model.shape import CannotEstimate, Recurrent
 from launcher.planning.model.weights import CONVOLUTION, ROUTERS, is_norm
@@ -105,6 +106,8 @@ class Assessment:
             yield f"recipes.trainer.shard_size: {self.plan.shard_size} does not divide the {machines.ranks} processes."
         shape = self.job.shape if self.job else None
         if problem := context_parallel_problem(self.config, shape, machines.ranks, self.plan.context_parallel):
+            yield problem
+        elif problem := elastic_degree_problem(self.config, machines):
             yield problem
         recipe = self.config.recipes
         uses_fp8 = recipe.training.fp8 and recipe.technique.job_kind == "train"

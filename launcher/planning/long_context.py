@@ -5,6 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from launcher.planning.context_parallel import context_parallel_problem, usable_degrees
+from launcher.planning.machines import Machines
 from launcher.planning.model.shape import ModelShape
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.optimizations import Optimization
@@ -34,6 +35,22 @@ def dropped_degree_problem(config: Config, shape: ModelShape | None, ranks: int)
     if trainer.context_parallel == "auto" or not trainer.context_parallel_fallback:
         return None
     return context_parallel_problem(config, shape, ranks, trainer.context_parallel)
+
+
+def elastic_degree_problem(config: Config, machines: Machines) -> str | None:
+    """Return why an elastic job could not keep the recipe's degree as it grows, or None if it can."""
+    trainer = config.recipes.trainer
+    degree = trainer.context_parallel
+    if degree == "auto" or trainer.context_parallel_fallback or config.recipes.technique.job_kind != "train":
+        return None
+    fewest, most = config.recipes.node_range
+    for nodes in range(fewest + 1, most + 1):
+        if (nodes - machines.server_nodes) * machines.devices % degree:
+            return (
+                f"recipes.trainer.context_parallel={degree} does not divide the processes of {nodes} nodes, which "
+                f"this elastic job may get. Choose a divisor of {machines.devices}, or auto."
+            )
+    return None
 
 
 def _given_degree(config: Config, shape: ModelShape | None, ranks: int) -> int | None:

@@ -8,7 +8,7 @@ from launcher.planning.estimation.estimate import MAX_COMFORTABLE_LOAD
 from launcher.planning.estimation.speed import TYPICAL, SpeedModel
 from launcher.planning.job_constants import MLP_TILE_TOKENS
 from launcher.planning.long_context import dropped_degree_problem
-from launcher.planning.timeout import timeout_warning
+from launcher.planning.timeout import signal_delay_warning, timeout_warning
 from launcher.recipe.schema.clusters import Slurm
 
 
@@ -51,8 +51,7 @@ def long_context_warnings(assessment: Assessment) -> Iterator[str]:
     shape = assessment.job.shape if assessment.job else None
     if problem := dropped_degree_problem(config, shape, assessment.machines.ranks):
         yield f"The planner chose the context-parallel degree itself, since {problem}"
-    if warning := timeout_warning(assessment):
-        yield warning
+    yield from filter(None, (timeout_warning(assessment), signal_delay_warning(assessment)))
     cluster = config.cluster
     has_default_memory = isinstance(cluster, Slurm) and not (cluster.exclusive or cluster.mem)
     if has_default_memory and assessment.estimate and assessment.estimate.offloaded_activations_gib:

@@ -9,7 +9,15 @@ import torch
 from launcher.planning.estimation.allocator import ALLOCATOR_SLACK, MIB
 from launcher.planning.model.lookup import model_catalog
 from tests.cuda.harness import SimulatedGPUs
-from tests.planning.cases import HELD_OUT_GPU_CASES, LLAMA_1B, MORE_GPU_CASES, QUICK_GPU_CASES, Case
+from tests.planning.cases import (
+    HELD_OUT_GPU_CASES,
+    HELD_OUT_LONG_GPU_CASES,
+    LLAMA_1B,
+    LONG_GPU_CASES,
+    MORE_GPU_CASES,
+    QUICK_GPU_CASES,
+    Case,
+)
 from tests.planning.measuring import WithoutFiles, cuda_peaks, save_config
 from tests.support.helpers import write_jsonl
 from tests.support.tiny import byte_tokenizer
@@ -17,6 +25,7 @@ from tests.support.tiny import byte_tokenizer
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 
 TOLERANCE = 0.03
+LONG_TOLERANCE = 0.05
 CONTEXT_MIB = 500  # Of the simulated GPU.
 WIDE_GRID = [pytest.param(case, marks=pytest.mark.full) for case in [*MORE_GPU_CASES, *HELD_OUT_GPU_CASES]]
 
@@ -28,6 +37,20 @@ def test_allocated_and_reserved_memory_are_as_predicted(case, tmp_path):
     memory = case.memory_model(config, on_gpu=True)
     assert sum(memory.peak()) == pytest.approx(measured.allocated, rel=TOLERANCE)
     assert memory.reserved() == pytest.approx(measured.reserved, rel=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        LONG_GPU_CASES[0],
+        *(pytest.param(case, marks=pytest.mark.full) for case in [*LONG_GPU_CASES[1:], *HELD_OUT_LONG_GPU_CASES]),
+    ],
+    ids=str,
+)
+def test_long_examples_allocate_what_is_predicted(case, tmp_path):
+    config = case.config(tmp_path / "model")
+    measured = SimulatedGPUs(tmp_path).call(cuda_peaks, config, case.plan, case.ranks)
+    assert sum(case.memory_model(config, on_gpu=True).peak()) == pytest.approx(measured.allocated, rel=LONG_TOLERANCE)
 
 
 def test_a_job_runs_on_the_smallest_card_that_the_planner_accepts(tmp_path):

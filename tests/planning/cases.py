@@ -192,3 +192,33 @@ HELD_OUT_GPU_CASES = [
     Case("openai/gpt-oss-20b", "lora", shards=8, length=4096),
     Case(LLAMA_70B, "lora", shards=8, sequences=2),
 ]
+
+
+def long_case(model, tuning, length, layers, *, tiled=True, offloaded=True, degree=1, fields=(), **settings):
+    options = {"tiled_mlp": tiled, "activation_offload": offloaded, "context_parallel": degree, **dict(fields)}
+    options = {name: value for name, value in options.items() if value and (name, value) != ("context_parallel", 1)}
+    return Case(model, tuning, length=length, plan_fields=options, **settings).with_layers(layers)
+
+
+# The formulas for long examples were developed against these, of which the first runs by default.
+LONG_GPU_CASES = [
+    long_case(LLAMA_8B, "full", 2**21, 3, degree=8, shards=8),
+    long_case(LLAMA_8B, "qlora", 400_000, 4),
+    long_case(LLAMA_8B, "lora", 2**17, 3, degree=2, shards=2, overrides=DPO),
+    long_case(LLAMA_8B, "lora", 2**17, 4, tiled=False),
+    long_case(LLAMA_8B, "lora", 2**16, 4, offloaded=False, checkpointing=False),
+    long_case(LLAMA_8B, "full", 2**17, 5, offloaded=False, degree=2, shards=8, fields={"checkpointed_layers": 3}),
+    long_case("Qwen/Qwen3-32B", "full", 2**17, 4, tiled=False, offloaded=False, degree=4, shards=32),
+    long_case("Qwen/Qwen2.5-7B-Instruct", "lora", 2**20, 3, degree=8, shards=8),
+    long_case("Qwen/Qwen3.5-9B", "lora", 2**17, 4),
+    long_case("openai/gpt-oss-20b", "lora", 2**17, 4),
+    long_case("mistralai/Mixtral-8x7B-Instruct-v0.1", "full", 2**18, 3, degree=4, shards=8),
+    long_case("google/gemma-4-31B-it", "lora", 2**17, 6, degree=4, shards=8),
+    long_case("tiiuae/falcon-7b", "lora", 2**17, 3, offloaded=False),
+]
+HELD_OUT_LONG_GPU_CASES = [
+    long_case("mistralai/Mistral-7B-Instruct-v0.1", "dora", 200_001, 3, degree=2, replicas=2),
+    long_case("Qwen/Qwen3-8B", "full", 100_000, 3, degree=16, shards=8, replicas=2, overrides=DPO),
+    long_case("openai/gpt-oss-20b", "qlora", 300_000, 4, offloaded=False, degree=4, shards=4),
+    long_case(LLAMA_3B, "full", 2**18, 3, shards=4, offload=True),
+]

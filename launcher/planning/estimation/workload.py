@@ -51,10 +51,10 @@ class Workload:
 
     def longest_in_step(self) -> list[tuple[int, float]]:
         """Return each of `length_quantiles`, with the chance that it is the length of a step's longest example."""
-        counts = list(accumulate((1 / length for length in self.length_quantiles), initial=0.0))
-        none_longer = [(count / (counts[-1] or 1)) ** self.batch_size for count in counts]
-        chances = [after - before for before, after in pairwise(none_longer)]
-        return list(zip(self.length_quantiles, chances, strict=True))
+        lengths = self.length_quantiles[::-1]
+        shares = (self.mean_length / length / len(lengths) for length in lengths)  # Of the examples.
+        none_so_long = [max(0, 1 - share) ** self.batch_size for share in accumulate(shares, initial=0.0)]
+        return list(zip(lengths, (before - after for before, after in pairwise(none_so_long)), strict=True))
 
     def busiest_rank(self, ranks: int, max_tokens: int | None) -> tuple[int, float]:
         """Return its micro-batches in a step, and their tokens. With no `max_tokens`, nothing is packed or shared."""
