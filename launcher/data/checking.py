@@ -90,7 +90,10 @@ def check_training_data(
             report.require_nothing_left_out()
         if not starts_here:
             report.log()
-        return _profile(report.train, config.recipes.data.max_length)
+        profile = _profile(report.train, config.recipes.data.max_length)
+        if not profile.images and report.train.fraction_read == 1:
+            config.recipes.tuning.require_no_vision(config.recipes.model)
+        return profile
 
 
 def check_evaluation_data(config: Config, listing: Listing, *, starts_here: bool) -> DataProfile | None:

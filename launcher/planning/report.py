@@ -271,7 +271,12 @@ def _assumptions(assessment: Assessment, job: JobProfile) -> Iterator[str]:
     yield from _workload_assumptions(assessment, job)
     if quantization := job.shape.quantization:
         yield f"FSDP cannot shard weights in {quantization.method}: every GPU holds them all."
-    if job.shape.unused_parameters:
+    if job.shape.frozen_vision_parameters:
+        frozen = format_count(job.shape.frozen_vision_parameters)
+        yield f"Every GPU holds the {frozen} frozen vision parameters. They encode each picture once."
+    if job.shape.unused_parameters and job.images:
+        yield f"About {format_count(job.shape.unused_parameters)} parameters serve audio, and are never loaded."
+    elif job.shape.unused_parameters:
         yield f"{job.shape.unused_parameters:,} parameters serve images or audio, and are never loaded."
     if not machines.free and (idle := machines.node.gpu_count - machines.split.devices) > 0:
         yield f"recipes.trainer.devices leaves {idle} of a node's {machines.node.gpu_count} GPUs idle but paid for."

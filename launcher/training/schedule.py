@@ -8,9 +8,6 @@ from numpy.typing import NDArray
 
 from launcher.recipe.schema import Recipe
 
-_MAX_AUTO_GROUP_SIZE = 4
-_MIN_AUTO_GROUPS_PER_STEP = 4
-
 
 def _first_pictures(images: NDArray[np.void], num_examples: int) -> NDArray[np.intp]:
     """Number each example by its first picture. One without a picture gets a number of its own."""
@@ -43,9 +40,7 @@ class Schedule:
     def _shuffled(self, epoch: int) -> NDArray[np.intp]:
         random = np.random.RandomState([self._seed, epoch])  # NumPy promises never to change its stream.
         order = random.permutation(len(self._order))
-        size = self._training.image_group_size
-        if size == "auto":
-            size = min(_MAX_AUTO_GROUP_SIZE, self._training.global_batch_size // _MIN_AUTO_GROUPS_PER_STEP)
+        size = self._training.resolved_image_group_size
         return _in_groups(order, self._pictures, size, random) if self._pictures is not None and size > 1 else order
 
     def examples(self, step: int) -> list[int]:

@@ -13,7 +13,7 @@ import torch
 from launcher.planning.execution_plan import ExecutionPlan
 from launcher.recipe.schema.best_step import VAL_PREFIX
 from launcher.recipe.schema.recipe import recovers_in_memory
-from launcher.support.errors import Failure, Refusal
+from launcher.support.errors import Failure
 from launcher.training.checkpoints.manager import CheckpointManager
 from launcher.training.checkpoints.pinned import release_pinned_memory
 from launcher.training.context import TrainingContext
@@ -84,8 +84,8 @@ class Trainer:
         if recipe.training.fp8:
             require_fp8(self._mesh.device)
         source = ModelSource(context.config, with_images=context.data.has_images)
-        if recipe.tuning.train_vision != "none" and not source.with_images:
-            raise Refusal("recipes.tuning.train_vision needs data with pictures, and this has none. Remove the key.")
+        if not context.data.has_images:
+            recipe.tuning.require_no_vision(recipe.model)
         self.runner = ModelRunner(context, plan, source, context.checkpoints.token_ids)
         if recipe.training.fp8:
             convert_to_fp8(self.runner.model.network)

@@ -51,7 +51,7 @@ def _in_last_block(action, backward=False):
             elif not backward:
                 action(self, len(batch.ids))
 
-        with self.network.model.layers[-1].mlp.register_forward_hook(hook):
+        with self.network.get_decoder().layers[-1].mlp.register_forward_hook(hook):
             return forward(self, batch, loss_function)
 
     _track_steps()
@@ -60,7 +60,7 @@ def _in_last_block(action, backward=False):
 
 def run_out_of_memory(victim, from_step, above_tokens, backward, checkpointing_helps, rank):
     def action(model, tokens):
-        helped = checkpointing_helps and model.network.model.layers[0].gradient_checkpointing
+        helped = checkpointing_helps and model.network.get_decoder().layers[0].gradient_checkpointing
         if rank == victim and _now["step"] >= from_step and tokens > above_tokens and not helped:
             raise torch.OutOfMemoryError("CUDA out of memory (injected)")
 

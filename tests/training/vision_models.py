@@ -1,7 +1,6 @@
 """A tiny random model of each vision-language family, data for it, and its loss in plain transformers."""
 
 import io
-import json
 
 import numpy as np
 import torch
@@ -63,11 +62,6 @@ def save_vision_model(name, folder):
 def _chat(*contents, images=()):
     turns = [{"role": ("user", "assistant")[at % 2], "content": content} for at, content in enumerate(contents)]
     return {"messages": turns, "images": [f"pictures/{number}.png" for number in images]}
-
-
-def write_records(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
 
 
 def mixed_chats(folder):

@@ -1,11 +1,18 @@
 """The memory and the FLOPs that pictures add to a job, besides the weights of the tower and the projector."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from launcher.planning.model.blocks import HfConfig
+from launcher.planning.model.lookup import stored_config
 from launcher.planning.model.shape import Attention, ModelShape
-from launcher.planning.model.vision import VisionShape
+from launcher.planning.model.vision import VisionShape, vision_shape_of, with_vision
 from launcher.planning.model.weights import FLOAT32
+from launcher.recipe.schema import Config, Recipe
 from launcher.recipe.schema.model import TrainVision
+
+if TYPE_CHECKING:  # It imports numpy, which a plan without data does not need.
+    from launcher.data.examples import DataProfile, ImageProfile
 
 
 @dataclass(frozen=True)
@@ -66,3 +73,40 @@ class ImageWorkload:
         forward = patches * tower.layers * (2 * tower.layer_parameters + 4 * attended * tower.hidden_size)
         passes = 3 + checkpointed if self.train_vision == "all" else 1
         return self.encoded_per_step * forward * passes
+
+
+def examples_per_picture(recipe: Recipe, images: "ImageProfile") -> float:
+    """Return how many examples of a step have the same picture, on average."""
+    return min(recipe.training.resolved_image_group_size, images.count / images.distinct)
+
+
+def shape_with_images(config: Config, shape: ModelShape, train_vision: TrainVision) -> ModelShape:
+    """Add the weights that the config's model loads for pictures. Raises CannotEstimate."""
+    stored = stored_config(config)
+    tower = vision_shape_of(stored, shape.hidden_size)
+    return with_vision(shape, tower, train_vision, _cross_attention_layers(stored))
+
+
+def _cross_attention_layers(stored: HfConfig) -> tuple[int, ...]:
+    return tuple((stored.get("text_config") or {}).get("cross_attention_layers") or ())
+
+
+def image_workload(config: Config, data: "DataProfile", hidden_size: int, steps: int | None) -> ImageWorkload:
+    """Describe the pictures of a training job. Raises CannotEstimate."""
+    recipe = config.recipes
+    images = data.images
+    assert images
+    stored = stored_config(config)
+    in_step = images.count * min(1, recipe.training.global_batch_size / data.examples)
+    encoded = in_step / examples_per_picture(recipe, images)
+    if recipe.tuning.train_vision != "all" and steps:
+        encoded = min(encoded, images.distinct / steps)
+    return ImageWorkload(
+        tower=vision_shape_of(stored, hidden_size),
+        train_vision=recipe.tuning.train_vision,
+        token_share=images.tokens / data.tokens,
+        mean_tokens=images.tokens / images.count,
+        max_tokens=images.max_tokens,
+        encoded_per_step=encoded,
+        cross_attention_layers=len(_cross_attention_layers(stored)),
+    )

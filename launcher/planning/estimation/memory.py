@@ -105,8 +105,15 @@ class MemoryModel:
             saved[:-1] = [size - self._hidden_states for size in saved[:-1]]
         saved += [block.saved for block in self._blocks[self._checkpointed :]]
         per_layer_inputs = tokens * shape.per_layer_input_width * (FLOAT32 + self._batch.compute_bytes)
+        self._images = images = job.images
+        self._image_activations = 0.0
+        if images:  # Under context parallelism, each rank encodes all of its group's pictures.
+            all_tokens = tokens * plan.context_parallel
+            checkpointed = plan.activation_checkpointing
+            self._image_activations = images.saved(shape, all_tokens, plan.compute_bytes, checkpointed=checkpointed)
         # The activations that the blocks before each one have saved. The last entry is for all blocks.
-        self._saved_before = list(accumulate(saved, initial=per_layer_inputs + self._rope_angles()))
+        before_blocks = per_layer_inputs + self._rope_angles() + self._image_activations
+        self._saved_before = list(accumulate(saved, initial=before_blocks))
 
         total = self._weights.total
         trainable = total.trainable / plan.shard_size
@@ -165,6 +172,16 @@ class MemoryModel:
         """The most weights that the job reads at a time: one block, or the embeddings with the head."""
         largest = max(self._shape.root_parameters, *(block.parameters for block in self._shape.block_counts))
         return largest * (FLOAT32 if self._tuning.full else self._plan.compute_bytes)
+
+    def _vision_tower(self) -> Iterator[Snapshot]:
+        """Encode the largest picture: before the first block, and after it in the backward pass."""
+        if self._images:
+            activations = self._image_activations + self._images.encoding(self._plan.compute_bytes)
+            gradients = self._shape.trainable_vision_parameters * self._trained_bytes
+            if self._plan.sharded and self._tuning.full:  # The root's gradients wait for FSDP.
+                gradients += self._shape.root_parameters * self._trained_bytes
+            held = self._resident.plus(weights=self._kept_copies, communication=self._gathered_root)
+            yield Snapshot(held.plus(activations=activations, gradients=gradients))
 
     def _sharded_forward(self) -> Iterator[Snapshot]:
         groups = self._weights.blocks
@@ -276,7 +293,7 @@ class MemoryModel:
         if embeddings:
             base = base.plus(gradients=embeddings * self._trained_bytes, activations=self._hidden_states)
             yield Snapshot(base.plus(communication=self._reduce_scatter_input(self._weights.blocks[0])))
-        if self._plan.sharded and (trains_head or embeddings):
+        if self._plan.sharded and (trains_head or embeddings or shape.trainable_vision_parameters):
             yield from self._root_reduce_scatter()
         if self._tuning.adapts(EMBED_TOKENS) and self._tuning.method == "dora":
             # Before the first block, PEFT builds the adapter's matrix, scales it and adds it to the embeddings.
@@ -354,7 +371,7 @@ class MemoryModel:
         found = []
         if self._plan.sharded:
             found = [Snapshot(Tensors(weights=self._resident.weights + self.largest_read)), *self._sharded_forward()]
-        found = [*self._with_reference([*found, *self._loss()]), *self._backward()]
+        found = [*self._with_reference([*found, *self._loss()]), *self._backward(), *self._vision_tower()]
         if self._ranks > self._plan.shard_size and not self._batch.on_gpu:  # gloo copies a bucket, and NCCL does not.
             bucket = min(ALL_REDUCE_BUCKET_ELEMENTS * FLOAT32, self._resident.gradients)
             found.append(Snapshot(self._resident.plus(communication=bucket)))

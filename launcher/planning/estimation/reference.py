@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from launcher.planning.estimation.activations.block import block_memory
 from launcher.planning.estimation.activations.trace import MicroBatchSpec
+from launcher.planning.estimation.images import shape_with_images
 from launcher.planning.estimation.kernels import GpuRates, PassCounts, forward_cost, training_flops
 from launcher.planning.execution_plan import ExecutionPlan
 from launcher.planning.model.lookup import shape_for
@@ -68,7 +69,9 @@ class ReferenceProfile:
         return self.token_share * (tokens * per_token + micro_batches * gpu.traffic_seconds(cost.weight_elements))
 
 
-def reference_profile(config: Config, tuning: TuningSpec, mean_length: float) -> ReferenceProfile | None:
+def reference_profile(
+    config: Config, tuning: TuningSpec, mean_length: float, *, has_images: bool = False
+) -> ReferenceProfile | None:
     """Describe a training job's frozen model, if it has one. `tuning` is the job's own. Raises CannotEstimate."""
     profile = config.recipes.technique.compute_profile()
     token_share = 0.0 if profile.reference == "validation" else 1.0
@@ -76,11 +79,15 @@ def reference_profile(config: Config, tuning: TuningSpec, mean_length: float) ->
         token_share = extra.pieces_per_example * min(extra.max_length, config.recipes.data.max_length) / mean_length
     frozen = teacher_config(config) or starting_copy_config(config)
     if frozen is None:
-        has_reference = keeps_starting_model(config.recipes)
-        return ReferenceProfile(shape_for(config), tuning, False, token_share) if has_reference else None
+        if not keeps_starting_model(config.recipes):
+            return None
+        shape = shape_for(config)
+        if has_images:
+            shape = shape_with_images(config, shape, config.recipes.tuning.train_vision)
+        return ReferenceProfile(shape, tuning, False, token_share)
     try:
         with naming_the_teacher():
-            shape = shape_for(frozen)
+            shape = shape_with_images(frozen, shape_for(frozen), "none") if has_images else shape_for(frozen)
     except CannotEstimate as reason:
         raise CannotEstimate(f"its teacher {frozen.recipes.model.name_or_path} is not known: {reason}") from reason
     no_adapters = TuningSpec(frozen.recipes.tuning.method, rank=1, dropout=False, targets=())

@@ -292,6 +292,9 @@ class SpeedModel:
         micro_batches, tokens = self._busiest_group()
         compute = self.compute_seconds(micro_batches, tokens)
         compute += self._all_to_all_seconds(tokens) + self._exposed_offload(tokens, compute)
+        if images := self._job.images:
+            flops = images.flops_per_step(checkpointed=plan.activation_checkpointing)
+            compute += flops / self._groups / self._flops_per_second
         if not balanced:
             longest = sum(chance * self.example_seconds(length) for length, chance in self._work.longest_in_step())
             compute = max(compute, longest)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
+from launcher.planning.estimation.images import ImageWorkload, examples_per_picture, image_workload, shape_with_images
 from launcher.planning.estimation.reference import ReferenceProfile, reference_profile
 from launcher.planning.job_constants import MAX_SHARING_FACTOR, MAX_SHORT_TOKENS
 from launcher.planning.model.lookup import micro_batch_settings, shape_for
@@ -82,6 +83,7 @@ class JobProfile:
     workload: Workload
     has_outer_optimizer: bool = False  # DiLoCo keeps the shared weights and their momentum on the host.
     fp8: bool = False
+    images: ImageWorkload | None = None
     reference: ReferenceProfile | None = None  # A frozen model that runs on each micro-batch.
 
 
@@ -143,6 +145,9 @@ def training_workload(recipe: Recipe, data: "DataProfile | None") -> Workload:
     )
     if profile.extra_data:
         work = _with_extra_data(recipe, profile.extra_data, work)
+    if data and data.images:  # Shuffling keeps a picture's examples together, which the data's sample does not show.
+        shared = data.images.tokens / data.examples * (1 - 1 / examples_per_picture(recipe, data.images))
+        work = replace(work, shared_tokens=work.shared_tokens + max(0.0, shared - work.common_tokens))
     if profile.rollouts:
         return _with_rollouts(recipe, profile.rollouts, work, has_data=bool(data))
     if data and work.is_long:
@@ -177,6 +182,7 @@ def job_profile(config: Config, data: "DataProfile | None") -> JobProfile:
     """Describe a training or evaluation job. Raises CannotEstimate."""
     recipe = config.recipes
     tuning = TuningSpec.of(recipe.tuning, recipe.model)
+    has_images = bool(data and data.images)
     if recipe.technique.job_kind == "evaluate":
         if recipe.evaluation.answers:
             raise CannotEstimate("no model is loaded")
@@ -184,15 +190,19 @@ def job_profile(config: Config, data: "DataProfile | None") -> JobProfile:
             tuning = TuningSpec(
                 "qlora" if tuning.method == "qlora" else "lora", tuning.rank, tuning.dropout, targets=()
             )
-        return JobProfile(shape_for(config), tuning, "adamw", _evaluation_workload(recipe, data))
+        shape = shape_with_images(config, shape_for(config), "none") if has_images else shape_for(config)
+        return JobProfile(shape, tuning, "adamw", _evaluation_workload(recipe, data))
     work = training_workload(recipe, data)
     has_dropout = recipe.tuning.uses_adapters and recipe.tuning.dropout
     depends_on_batching = has_dropout or recipe.training.router_aux_loss or micro_batch_settings(config)
     if depends_on_batching or not recipe.training.share_prefixes:
         work = replace(work, shared_tokens=0.0, common_tokens=0.0)
     is_diloco = recipe.trainer.strategy == "diloco"
-    shape = with_layers_apart(shape_for(config), tuning.named_layers)
-    reference = reference_profile(config, tuning, work.mean_length)
+    shape = (
+        shape_with_images(config, shape_for(config), recipe.tuning.train_vision) if has_images else shape_for(config)
+    )
+    shape = with_layers_apart(shape, tuning.named_layers)
+    reference = reference_profile(config, tuning, work.mean_length, has_images=has_images)
     return JobProfile(
         shape,
         tuning,
@@ -201,4 +211,5 @@ def job_profile(config: Config, data: "DataProfile | None") -> JobProfile:
         has_outer_optimizer=is_diloco,
         fp8=recipe.training.fp8,
         reference=reference,
+        images=image_workload(config, data, shape.hidden_size, work.steps) if data and has_images else None,
     )

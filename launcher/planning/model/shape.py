@@ -132,6 +132,8 @@ class ModelShape:
     root_modules: Mapping[str, int] = field(default_factory=dict)  # Those of them that are not in the final norm.
     per_layer_input_width: int = 0  # Of the embeddings that go straight to each block, summed over the blocks.
     unused_parameters: int = 0  # Of vision and audio towers and of cross-attention, which are never loaded.
+    trainable_vision_parameters: int = 0  # In a job with pictures. FSDP gathers them with the root.
+    frozen_vision_parameters: int = 0  # Every GPU holds them all.
     quantization: Quantization | None = None
     vllm: bool = True  # vLLM has a class for its architecture.
     vllm_merges: tuple[str, ...] = ()  # Layers whose adapters vLLM gets merged into their weights.
@@ -168,7 +170,8 @@ class ModelShape:
 
     @cached_property
     def loaded_parameters(self) -> int:
-        return self.root_parameters + sum(block.parameters * count for block, count in self.block_counts.items())
+        in_blocks = sum(block.parameters * count for block, count in self.block_counts.items())
+        return self.root_parameters + in_blocks + self.trainable_vision_parameters + self.frozen_vision_parameters
 
     @property
     def parameters(self) -> int:

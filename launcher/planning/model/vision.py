@@ -8,6 +8,8 @@ from launcher.planning.model.blocks import HfConfig
 from launcher.planning.model.shape import CannotEstimate, ModelShape
 from launcher.recipe.schema.model import TrainVision
 
+_UNCOUNTED_SHARE = 0.01  # The most that biases and norms add to a tower's parameters.
+
 
 @dataclass(frozen=True, kw_only=True)
 class VisionShape:
@@ -131,17 +133,20 @@ def vision_shape_of(cfg: HfConfig, text_width: int) -> VisionShape:
 
 
 @lru_cache(maxsize=16)
-def with_vision(shape: ModelShape, vision: VisionShape, train_vision: TrainVision, depth: int) -> ModelShape:
+def with_vision(
+    shape: ModelShape, vision: VisionShape, train_vision: TrainVision, cross_attention_layers: tuple[int, ...]
+) -> ModelShape:
     """Add the weights that a job with pictures loads. A cross-attention layer has the size of an ordinary one."""
     trainable = vision.trainable_parameters(train_vision)
     parameters = vision.trainable_parameters("all")
-    added_blocks = shape.blocks[:1] * (depth - len(shape.blocks))
+    added_blocks = shape.blocks[:1] * len(cross_attention_layers)
     loaded = parameters + sum(block.parameters for block in added_blocks)
+    unused = shape.unused_parameters - loaded
     return replace(
         shape,
         blocks=shape.blocks + added_blocks,
-        layer_numbers=(*shape.layer_numbers, *sorted(set(range(depth)) - set(shape.layer_numbers))),
+        layer_numbers=shape.layer_numbers + cross_attention_layers,
         trainable_vision_parameters=trainable,
         frozen_vision_parameters=parameters - trainable,
-        unused_parameters=max(0, shape.unused_parameters - loaded),
+        unused_parameters=unused if unused > loaded * _UNCOUNTED_SHARE else 0,
     )

@@ -87,7 +87,7 @@ class ParamGroup:
 
     trainable: int  # Parameters, stored in float32.
     frozen_bytes: float
-    unsharded_bytes: float = 0  # AWQ's and GPTQ's weights are buffers, which FSDP leaves whole on every GPU.
+    unsharded_bytes: float = 0  # FSDP leaves a frozen vision tower, and AWQ's and GPTQ's weights, whole on every GPU.
     keeps_dtypes: bool = False  # FSDP casts nothing as it gathers, since a cast would change 4-bit weights.
 
     @property
@@ -176,6 +176,8 @@ def _group(shape: ModelShape, block: Block, tuning: TuningSpec, compute_bytes: i
 def weights_of(shape: ModelShape, tuning: TuningSpec, compute_bytes: int, shards: int = 1) -> Weights:
     """Size the whole model's weights. `shards` only adds FSDP's padding."""
     root = _root(shape, tuning.in_layer(None), compute_bytes)
+    frozen_vision_bytes = shape.frozen_vision_parameters * compute_bytes
+    root = ParamGroup(root.trainable + shape.trainable_vision_parameters, root.frozen_bytes, frozen_vision_bytes)
     kinds = [_group(shape, block, tuning.in_layer(block.number), compute_bytes, shards) for block in shape.block_counts]
     blocks = tuple(kinds[kind] for kind in shape.block_kinds)
     total = ParamGroup(

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 
 from launcher.recipe.schema.base import RUNTIME_ONLY, Section, absolute, as_list, exists, input_path
 from launcher.recipe.schema.rope_scaling import RopeScaling
+from launcher.support.errors import Refusal
 from launcher.support.files import read_json
 from launcher.support.store import is_s3
 
@@ -260,6 +261,11 @@ class Tuning(Section):
     @property
     def uses_adapters(self) -> bool:
         return self.method != "full"
+
+    def require_no_vision(self, model: Model) -> None:
+        """Refuse `train_vision` in a job without pictures, unless it may carry an adapter's vision weights on."""
+        if self.train_vision != "none" and not model.adapter:
+            raise Refusal("recipes.tuning.train_vision needs training data with pictures. Remove the key.")
 
     def require_able_to_continue(self, adapter: str) -> None:
         """Raise ValueError unless these settings match the adapter. The job checks one that is not accessible here."""

@@ -99,6 +99,10 @@ class TrainingConfig(Section):
             raise ValueError(f"there is no optimization {unknown[0]!r}: choose among {', '.join(Optimization)}")
         return names
 
+    @property
+    def resolved_image_group_size(self) -> int:
+        return min(4, max(1, self.global_batch_size // 4)) if self.image_group_size == "auto" else self.image_group_size
+
     def steps_per_epoch(self, examples: int) -> int:
         return math.ceil(examples / self.global_batch_size)
 

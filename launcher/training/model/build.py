@@ -109,7 +109,7 @@ def _load_frozen_vision(network: Any, encoder: ImageEncoder, source: ModelSource
 
 
 def _give_idefics3_a_device(network: Any, device: torch.device) -> None:
-    """Idefics3 moves its embeddings to the device of its first weight. That is the tower's, even if it is not loaded."""
+    """Idefics3 moves its embeddings to the device of its first weight. That is the tower's, loaded or not."""
     if network.config.model_type in ("idefics3", "smolvlm") and network.device.type == "meta":
         first = next(iter(structure.parameter_refs(network).values()))
         first.set(nn.Parameter(torch.empty(0, dtype=first.get().dtype, device=device), requires_grad=False))

@@ -199,7 +199,7 @@ class ModelWrapper(nn.Module):
         if shard:
             start = shard.group.rank * len(shard.ids)
             images = replace(images, own_tokens=slice(start, start + len(shard.ids)))
-        inputs = family.model_inputs(images, batch.ids, packed=packed)
+        inputs = family.model_inputs(images, packed=packed)
         with family.with_features(images, packed=packed):
             return self._run_text_model(batch, shard, partial(family.packed_attention, batch=images), **inputs)
 

@@ -22,7 +22,7 @@ from launcher.recipe.schema.model import TrainVision
 from launcher.support.errors import Failure
 from launcher.training.batching.micro_batch import on_device
 from launcher.training.model.structure import is_within
-from launcher.training.model.vision.family import ImageBatch, PlacedImage, PlacedSequence, ProcessorOutput
+from launcher.training.model.vision.family import ImageBatch, PlacedImage, PlacedSequence, ProcessorOutput, to_device
 from launcher.training.model.vision.feature_cache import FeatureCache, ImageFeatures, weights_digest
 from launcher.training.model.vision.registry import family_of
 
@@ -41,10 +41,6 @@ class _ZerosFrom(torch.autograd.Function):
     def backward(ctx: Any, *output_grads: torch.Tensor) -> Any:
         zero = {dtype: output_grads[0].new_zeros((), dtype=dtype) for dtype in {dtype for _, dtype in ctx.weights}}
         return None, *(zero[dtype].expand(shape) for shape, dtype in ctx.weights)
-
-
-def _to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return (tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor).to(device, non_blocking=True)
 
 
 class ImageEncoder:
@@ -100,13 +96,12 @@ class ImageEncoder:
 
     def _compute(self, pixels: ProcessorOutput) -> ImageFeatures:
         """Run the tower, and the projector too if it is frozen."""
-        inputs = {name: _to_device(tensor, self.device) for name, tensor in pixels.items()}
-        inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
+        pixel_values = to_device(pixels["pixel_values"], self.device).to(self._dtype)
         if self.can_cache:
             self.family.tower.eval()
         trains = torch.is_grad_enabled() and not self.can_cache
         with self._autocast(trains=trains), torch.set_grad_enabled(trains):
-            values = self.family.encode(inputs)
+            values = self.family.encode(pixel_values, pixels)
             if not self.trained_modules:
                 values = self.family.project(values)
         return ImageFeatures(values.to(self._dtype), self.family.grid(pixels))
@@ -143,7 +138,7 @@ class ImageEncoder:
         for digest, loaded in zip(unique, self._load_ahead(unique) if unique else (), strict=True):
             if isinstance(loaded, Mapping):
                 loaded = self._compute_once(digest, loaded) if self.uses_cache else self._compute(loaded)
-            values = _to_device(loaded.values, self.device)
+            values = to_device(loaded.values, self.device)
             if self.trained_modules:
                 with self._autocast(trains=torch.is_grad_enabled()):
                     values = self.family.project(values).to(self._dtype)

@@ -16,7 +16,12 @@ from launcher.training.batching.micro_batch import on_device
 from launcher.training.model.attention import AttentionFunction
 from launcher.training.model.structure import is_within
 
-ProcessorOutput = Mapping[str, torch.Tensor]  # Of the image processor, for a batch of one picture.
+ProcessorOutput = Mapping[str, torch.Tensor]  # Of the image processor, for a batch of one picture, on the host.
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a tensor to the device. Only a copy from pinned memory lets the host run ahead of the GPU."""
+    return (tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor).to(device, non_blocking=True)
 
 
 class PlacedImage(NamedTuple):
@@ -82,8 +87,8 @@ class VisionFamily(ABC):
         return [cls.tower_name] if has_own_projector else [cls.tower_name, cls.projector_name]
 
     @abstractmethod
-    def encode(self, inputs: ProcessorOutput) -> torch.Tensor:
-        """Run the tower on one picture, and return the projector's input."""
+    def encode(self, pixel_values: torch.Tensor, inputs: ProcessorOutput) -> torch.Tensor:
+        """Run the tower on one picture, and return the projector's input. `pixel_values` are on the device."""
 
     def project(self, encoded: torch.Tensor) -> torch.Tensor:
         """Return one picture's features, as (rows, hidden size)."""
@@ -105,7 +110,7 @@ class VisionFamily(ABC):
         """Return the attention of a packed micro-batch with pictures, given the causal one."""
         return attend
 
-    def model_inputs(self, batch: ImageBatch, input_ids: torch.Tensor, *, packed: bool) -> dict[str, Any]:
+    def model_inputs(self, batch: ImageBatch, *, packed: bool) -> dict[str, Any]:
         """Return the keyword arguments that the model needs for these pictures."""
         return {}
 
@@ -126,7 +131,7 @@ class VisionFamily(ABC):
 
 
 def image_token_types(batch: ImageBatch) -> torch.Tensor:
-    """Return transformers' `mm_token_type_ids`: 1 at the placeholders, and 0 at text."""
+    """Return transformers' `mm_token_type_ids`, on the host: 1 at the placeholders, and 0 at text."""
     types = np.zeros(batch.shape, np.int64)
     types.flat[batch.placeholders()[0]] = 1
-    return on_device(types, batch.features.device)
+    return torch.from_numpy(types)

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from launcher.training.model.attention import AttentionFunction
-from launcher.training.model.vision.family import ImageBatch, ProcessorOutput, VisionFamily, image_token_types
+from launcher.training.model.vision.family import (
+    ImageBatch,
+    ProcessorOutput,
+    VisionFamily,
+    image_token_types,
+    to_device,
+)
 from launcher.training.model.vision.grouped_attention import GroupedAttention
 
 
@@ -16,11 +22,14 @@ class Gemma4(VisionFamily):
     tower_name = "model.vision_tower"
     projector_name = "model.embed_vision"
 
-    def encode(self, inputs: ProcessorOutput) -> torch.Tensor:
-        return self.tower(inputs["pixel_values"], pixel_position_ids=inputs["image_position_ids"]).last_hidden_state
+    def encode(self, pixel_values: torch.Tensor, inputs: ProcessorOutput) -> torch.Tensor:
+        positions = to_device(inputs["image_position_ids"], pixel_values.device)
+        return self.tower(pixel_values, pixel_position_ids=positions).last_hidden_state
 
-    def model_inputs(self, batch: ImageBatch, input_ids: torch.Tensor, *, packed: bool) -> dict[str, Any]:
-        return {"mm_token_type_ids": image_token_types(batch)} if batch.has_images and not packed else {}
+    def model_inputs(self, batch: ImageBatch, *, packed: bool) -> dict[str, Any]:
+        if packed or not batch.has_images:
+            return {}
+        return {"mm_token_type_ids": to_device(image_token_types(batch), batch.features.device)}
 
     def packed_attention(self, attend: AttentionFunction, batch: ImageBatch) -> AttentionFunction:
         config = self.network.config.get_text_config()

@@ -9,6 +9,6 @@ class Idefics3(VisionFamily):
     tower_name = "model.vision_model"
     projector_name = "model.connector"
 
-    def encode(self, inputs: ProcessorOutput) -> torch.Tensor:
+    def encode(self, pixel_values: torch.Tensor, inputs: ProcessorOutput) -> torch.Tensor:
         # A picture's tiles all have one size. The processor pads only a batch of several pictures.
-        return self.tower(pixel_values=inputs["pixel_values"].flatten(0, -4)).last_hidden_state
+        return self.tower(pixel_values=pixel_values.flatten(0, -4)).last_hidden_state

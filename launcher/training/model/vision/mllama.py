@@ -16,7 +16,7 @@ import torch
 from launcher.data.examples import ImageSpan, TokenSequence, prefix_keys
 from launcher.data.prefixes import MIN_PREFIX_TOKENS, TokenIds
 from launcher.training.batching.micro_batch import on_device
-from launcher.training.model.vision.family import ImageBatch, ProcessorOutput, VisionFamily
+from launcher.training.model.vision.family import ImageBatch, ProcessorOutput, VisionFamily, to_device
 from launcher.training.model.vision.grouped_attention import GroupedAttention
 
 _Visible = tuple[range, ...]  # The rows of the features that a token attends to.
@@ -41,9 +41,9 @@ class Mllama(VisionFamily):
     projector_name = "model.multi_modal_projector"
     has_cross_attention = True
 
-    def encode(self, inputs: ProcessorOutput) -> torch.Tensor:
-        names = "pixel_values", "aspect_ratio_ids", "aspect_ratio_mask"
-        return self.tower(**{name: inputs[name] for name in names}).last_hidden_state
+    def encode(self, pixel_values: torch.Tensor, inputs: ProcessorOutput) -> torch.Tensor:
+        layout = (to_device(inputs[name], pixel_values.device) for name in ("aspect_ratio_ids", "aspect_ratio_mask"))
+        return self.tower(pixel_values, *layout).last_hidden_state
 
     def grid(self, inputs: ProcessorOutput) -> tuple[int, ...]:
         """Return the number of tiles that are not padding."""

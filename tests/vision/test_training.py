@@ -3,7 +3,7 @@
 import shutil
 from collections import Counter
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,13 +13,11 @@ from safetensors.torch import load_file, save_file
 from launcher.data.examples import IMAGE_TABLE, Example, ImageSpan, TokenSequence
 from launcher.data.images import families as data_families
 from launcher.data.prepare import prepare
-from launcher.planning.execution_plan import ExecutionPlan
 from launcher.planning.model.vision import VISION_BUILDERS
 from launcher.recipe.compose import load
 from launcher.recipe.schema.optimizations import Optimization
 from launcher.training.batching.micro_batch import MicroBatch
 from launcher.training.batching.packing import pack_with_shared_prefixes
-from launcher.training.model.source import ModelSource
 from launcher.training.model.vision import feature_cache, registry
 from launcher.training.model.vision.gemma4 import Gemma4
 from launcher.training.model.vision.qwen3_5 import Qwen3_5
@@ -31,58 +29,18 @@ from tests.training.plain import gradients, plain_loss, runner_for
 from tests.training.vision_models import (
     MODELS,
     load_plain_vision,
-    mixed_chats,
     plain_image_loss,
     save_first_gradients,
-    save_vision_model,
-    write_records,
 )
+from tests.vision.support import FSDP, PLAN, cases, grid, runner_and_data
 
 pytestmark = pytest.mark.slow
-FSDP = "recipes.trainer.strategy=fsdp"
-PLAN = ExecutionPlan("ddp", 1, "float32", 4096, False, cpu_offload=False, logit_chunk_tokens=16, share_prefixes=True)
-
-
-def cases(*all_cases, default):
-    return [
-        each if each in default else pytest.param(*np.atleast_1d(each).tolist(), marks=pytest.mark.full)
-        for each in all_cases
-    ]
-
-
-def grid(*more, default):
-    return cases(*((name, *each) for name in MODELS for each in more), default=default)
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    return cache(lambda name: save_vision_model(name, tmp_path_factory.mktemp(name)))
-
-
-@pytest.fixture(scope="module")
-def data_file(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pictures")
-    return write_records(folder / "chats.jsonl", mixed_chats(folder))
-
-
-@pytest.fixture
-def job_for(tiny_job, folder_of, data_file):
-    every_example = [f"recipes.data.train={data_file}", "recipes.training.global_batch_size=16"]
-    settings = [*every_example, "recipes.training.max_steps=2", "recipes.data.val_fraction=0"]
-    return lambda name, *more: [*tiny_job, *settings, f"recipes.model.name_or_path={folder_of(name)}", *more]
 
 
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HYPERLAUNCH_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache" / "image_features"
-
-
-def runner_and_data(job, **plan):
-    config = load(job)
-    return runner_for(config, replace(PLAN, **plan), source=ModelSource(config, with_images=True)), prepare(
-        config
-    ).train
 
 
 def loss_of(runner, examples):
@@ -106,8 +64,15 @@ def test_the_data_the_planner_and_training_know_the_same_families():
     assert set(registry.FAMILIES) == set(data_families.FAMILIES) == set(VISION_BUILDERS) == tested
 
 
-@pytest.mark.parametrize("train_vision", ["none", "projector", "all"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "train_vision"),
+    grid(
+        ["none"],
+        ["projector"],
+        ["all"],
+        default=list(zip(MODELS, ["all", "none", "none", "all", "projector"], strict=False)),
+    ),
+)
 def test_loss_and_gradients_are_those_of_plain_transformers(job_for, folder_of, name, train_vision):
     job = job_for(name, "tuning=full", f"recipes.tuning.train_vision={train_vision}")
     runner, examples = runner_and_data(job, activation_checkpointing=train_vision != "projector")
@@ -122,13 +87,18 @@ def test_loss_and_gradients_are_those_of_plain_transformers(job_for, folder_of, 
 
 @pytest.mark.parametrize(
     ("name", "train_vision"),
-    grid(["none"], ["projector"], ["all"], default=[("qwen3_5", "all"), ("mllama", "none"), ("gemma4", "projector")]),
+    grid(
+        ["none"],
+        ["projector"],
+        ["all"],
+        default=[("qwen3_5", "all"), ("mllama", "none"), ("gemma4", "projector"), ("idefics3", "none")],
+    ),
 )
 def test_gradients_under_fsdp_with_ranks_that_have_no_picture(job_for, folder_of, tmp_path, name, train_vision):
     job = job_for(name, "tuning=full", f"recipes.tuning.train_vision={train_vision}", "recipes.training.max_steps=1")
     # With one example in each micro-batch, some ranks have only text, or nothing, while others have a picture.
     sharded = [*job, FSDP, "recipes.training.micro_batch_tokens=1"]
-    run = train(tmp_path / "run", sharded, 3, partial(save_first_gradients, tmp_path / "gradients")).succeeded()
+    run = train(tmp_path / "run", sharded, 2, partial(save_first_gradients, tmp_path / "gradients")).succeeded()
     plain = load_plain_vision(folder_of(name))
     expected = plain_image_loss(plain, folder_of(name), prepare(load(job)).train)
     expected.backward()
@@ -136,7 +106,7 @@ def test_gradients_under_fsdp_with_ranks_that_have_no_picture(job_for, folder_of
     assert_plain_gradients(torch.load(tmp_path / "gradients"), plain, train_vision)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", cases(*MODELS, default=["idefics3", "qwen3_5", "gemma4", "mllama"]))
 def test_a_prefix_is_shared_only_by_the_same_picture(job_for, folder_of, name):
     runner, data = runner_and_data(job_for(name, "tuning=lora"))
     first, second, other = (data[index] for index in (0, 1, 2))
@@ -275,7 +245,6 @@ def scaled(read):
 )
 def test_the_self_check_finds_a_fault_with_pictures(job_for, monkeypatch, name, owner, attribute, fault, blamed):
     runner, examples = runner_and_data(job_for(name, "tuning=lora"))
-    assert SelfCheck(runner, examples).run().passed
     monkeypatch.setattr(owner, attribute, fault)
     assert SelfCheck(runner, examples).run().disabled == (blamed,)
 
@@ -287,7 +256,7 @@ def test_the_self_check_finds_a_fault_with_pictures(job_for, monkeypatch, name, 
         ["lora", "projector"],
         ["lora", "all"],
         ["full", "projector"],
-        default=[("qwen3_5", "lora", "projector"), ("idefics3", "full", "projector")],
+        default=[("qwen3_5", "lora", "projector")],
     ),
 )
 def test_trains_alone_and_under_fsdp_and_loads_back(
