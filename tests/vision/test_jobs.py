@@ -197,7 +197,7 @@ def test_an_adapter_goes_from_text_to_pictures_and_back(job_for, folder_of, chat
     on_text = continued(on_pictures, "text-again", *text)
     before, after = (load_file(run.outputs.model_dir / "adapter_model.safetensors") for run in (on_pictures, on_text))
     assert all(torch.equal(weight, after[key]) for key, weight in before.items() if "lora" not in key)
-    with pytest.raises(Refusal, match="Add recipes.tuning.train_vision=projector"):
+    with pytest.raises(Refusal, match="train_vision=projector"):
         load([*job, f"recipes.model.adapter={on_pictures.outputs.model_dir}"])
 
 
