@@ -59,9 +59,13 @@ def test_a_runs_folder_gives_the_same_result_with_any_parallelism(
     assert_same_results(run, tuned(method))
 
 
-@pytest.mark.parametrize("method", ["full", pytest.param("lora", marks=pytest.mark.full)])
-def test_the_end_of_a_sharded_training(tuned, training, tmp_path, method):
-    run = train(tmp_path / "run", [*training, f"tuning={method}", "recipes.trainer.strategy=fsdp"], 2)
+@pytest.mark.parametrize(
+    ("method", "context_parallel"),
+    [("full", 1), pytest.param("lora", 1, marks=pytest.mark.full), pytest.param("lora", 2, marks=pytest.mark.full)],
+)
+def test_the_end_of_a_sharded_training(tuned, training, tmp_path, method, context_parallel):
+    parallelism = ["recipes.trainer.strategy=fsdp", f"recipes.trainer.context_parallel={context_parallel}"]
+    run = train(tmp_path / "run", [*training, f"tuning={method}", *parallelism], 2)
     ours, theirs = (scores(each)["perplexity"] for each in (run, tuned(method)))
     assert ours["base"] == pytest.approx(theirs["base"], rel=1e-4)
     assert ours["model"] == pytest.approx(theirs["model"], rel=0.02)

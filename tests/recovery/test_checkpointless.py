@@ -79,6 +79,17 @@ def test_two_kills_at_seeded_moments_one_of_them_of_rank_0(survive, parallelism,
     assert all(log.count(f"step {step}/") <= 1 for step in range(1, STEPS + 1))
 
 
+@pytest.mark.parametrize(
+    ("parallelism", "degree", "processes"), [(DDP, 2, 2), full(DDP, 2, 4), full(HSDP, 2, 4), full(HSDP, 4, 4)]
+)
+def test_kills_among_ranks_that_divide_the_tokens(survive, parallelism, degree, processes):
+    planned = [PlannedFault(1, "forward", 2), PlannedFault(0, "backward", 4)]
+    divided = [*parallelism, f"recipes.trainer.context_parallel={degree}"]
+    replaced, log = survive(planned, divided, processes, ["tuning=full"])
+    assert replaced == {0: 1, 1: 1}
+    assert log.count("with no checkpoint read") == 2 and "context parallelism over" in log
+
+
 def test_a_collective_that_misses_the_abort_does_not_hold_its_worker():
     groups, released = ProcessGroups(port=0), threading.Event()
     assert groups.call_until_broken(lambda: "its result") == "its result"

@@ -168,6 +168,14 @@ def test_one_replica_with_rate_1_and_no_momentum_is_plain_training(replica, undi
     torch.testing.assert_close(weights_of(run), weights_of(undisturbed(f"tuning={tuning}")), atol=1e-4, rtol=0)
 
 
+@pytest.mark.full
+def test_a_replica_can_use_context_parallelism(replica, undisturbed):
+    settings = ["recipes.diloco.replicas=1", *AS_PLAIN, "tuning=lora", "recipes.trainer.context_parallel=2"]
+    run = replica(0, *settings, processes=2).finish()
+    run.assert_same_as(undisturbed("tuning=lora"))
+    assert "context parallelism over 2 ranks" in run.log
+
+
 def _keep_weights(folder, rank):
     def keep(synchronizer, _):
         weights = {name: weight.detach().clone() for name, weight in synchronizer.outer_optimizer._parameters.items()}

@@ -10,7 +10,6 @@ from launcher.support.errors import EXIT_REFUSED, EXIT_STOPPED
 from launcher.training.distributed.context_parallel import ContextParallelGroup
 from launcher.training.model.context_parallel import UlyssesAttention
 from launcher.training.model_runner import ModelRunner
-from tests.evaluation.support import scores
 from tests.support.helpers import write_jsonl
 from tests.support.tiny import chats, save_tiny_model
 from tests.training import faults
@@ -104,7 +103,8 @@ def test_with_data_parallelism_and_other_options(
 
 
 @pytest.mark.parametrize(
-    ("model_type", "heads", "kv_heads", "degree"), [("gpt_oss", 9, 3, 2), full("qwen2", 6, 2, 4), full("llama", 4, 1, 3)]
+    ("model_type", "heads", "kv_heads", "degree"),
+    [("gpt_oss", 9, 3, 2), full("qwen2", 6, 2, 4), full("llama", 4, 1, 3)],
 )
 def test_heads_that_the_degree_does_not_divide(job, undisturbed, tmp_path, model_type, heads, kv_heads, degree):
     sizes = {"hidden_size": 8 * heads, "head_dim": 8, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
@@ -213,14 +213,6 @@ def test_the_self_check_turns_it_off_if_it_is_wrong(job, undisturbed, tmp_path, 
     run = train(tmp_path / "run", overrides, 2, partial(plant_in_attention, raises))
     run.assert_same_as(undisturbed("tuning=full"))
     assert run.outputs.read_state().self_check["disabled"] == ["context_parallel"]
-
-
-@pytest.mark.full
-def test_evaluation_after_training(job, undisturbed, tmp_path):
-    settings = ["tuning=lora", "recipes.evaluation.after_training=true", "recipes.evaluation.metrics=[perplexity]"]
-    run = train(tmp_path / "run", [*job, *settings, *parallelism(2, "fsdp")], 2)
-    assert_divided(run, undisturbed(*settings), 2)
-    assert scores(run) == pytest.approx(scores(undisturbed(*settings)), rel=1e-3)
 
 
 @pytest.mark.full

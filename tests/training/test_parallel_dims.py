@@ -35,3 +35,11 @@ def test_each_item_falls_to_one_rank():
 def test_a_shard_size_must_divide_the_world():
     with pytest.raises(Refusal, match="4 does not divide the 6 processes"):
         ParallelDims.for_world(6, 4)
+
+
+@pytest.mark.parametrize("dp_shard", [1, 2, 8])
+def test_neighbours_divide_a_micro_batch_however_the_weights_are_sharded(dp_shard):
+    dims = ParallelDims.for_world(8, dp_shard, cp=4)
+    assert dims.groups("cp") == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert dims.groups("dp_shard") == ParallelDims.for_world(8, dp_shard).groups("dp_shard")
+    assert (dims.dp_size, dims.dp_rank(6), dims.coordinate(6, "cp")) == (2, 1, 2)
