@@ -359,6 +359,8 @@ class ModelRunner:
             remedy = "use" if self.source.quantization else "shard it (recipes.trainer.strategy=fsdp) over more or"
             unused = [name for name in ("tiled_mlp", "activation_offload") if not getattr(self.plan, name)]
             options_to_try = "".join(f"set recipes.training.{name}=true; " for name in unused if smallest)
+            if smallest and self._dims.dp_size > 1 and self.model.packs and not self.model.is_recurrent:
+                options_to_try += "raise recipes.trainer.context_parallel; "
             raise DoesNotFit(
                 f"{what} does not fit in memory, even alone and with activation checkpointing. To continue this run, "
                 f"{options_to_try}{remedy} larger GPUs; or lower recipes.data.max_length."

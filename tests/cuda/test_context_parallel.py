@@ -39,7 +39,8 @@ def test_ranks_send_the_same_collectives_in_the_same_order(cuda_job, tmp_path, t
         assert step.syncs <= 2 + len(step.micro_batches), "no more than without it"
 
 
-@pytest.mark.parametrize("backward", [True, pytest.param(False, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("backward", [True, False])
 def test_one_rank_runs_out_of_memory(cuda_job, tmp_path, backward):
     fault = partial(faults.run_out_of_memory, 1, 2, 150, backward, False)
     assert "Out of memory" in train(cuda_job, tmp_path, "fsdp", "tuning=full", fault=fault).log

@@ -79,9 +79,8 @@ def test_two_kills_at_seeded_moments_one_of_them_of_rank_0(survive, parallelism,
     assert all(log.count(f"step {step}/") <= 1 for step in range(1, STEPS + 1))
 
 
-@pytest.mark.parametrize(
-    ("parallelism", "degree", "processes"), [(DDP, 2, 2), full(DDP, 2, 4), full(HSDP, 2, 4), full(HSDP, 4, 4)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("parallelism", "degree", "processes"), [(DDP, 2, 2), (DDP, 2, 4), (HSDP, 2, 4), (HSDP, 4, 4)])
 def test_kills_among_ranks_that_divide_the_tokens(survive, parallelism, degree, processes):
     planned = [PlannedFault(1, "forward", 2), PlannedFault(0, "backward", 4)]
     divided = [*parallelism, f"recipes.trainer.context_parallel={degree}"]

@@ -15,7 +15,7 @@ from tests.support.tiny import chats, save_tiny_model
 from tests.training import faults
 from tests.training.architectures import NAMES, save_architecture
 from tests.training.harness import train
-from tests.training.marks import full, oldest_torch
+from tests.training.marks import full
 
 pytestmark = pytest.mark.slow
 CHECKPOINTING = "recipes.training.activation_checkpointing=true"
@@ -59,7 +59,7 @@ def record_lengths(path, rank):
     UlyssesAttention.__call__ = recording
 
 
-SAMPLE = [("gpt_oss", 4, "fsdp"), ("llama4", 2, "ddp")]
+SAMPLE = [("llama4", 4, "fsdp")]
 GRID = [(name, degree, strategy) for name in SUPPORTED for degree in (2, 4) for strategy in ("ddp", "fsdp")]
 
 
@@ -77,7 +77,7 @@ def test_each_architecture(job, short_job, undisturbed, tmp_path, name, degree, 
 @pytest.mark.parametrize(
     ("degree", "strategy", "processes", "tuning", "extra"),
     [
-        oldest_torch(2, "hsdp", 4, "qlora", []),
+        full(2, "hsdp", 4, "qlora", []),
         full(4, "hsdp", 4, "lora", []),
         full(2, "ddp", 4, "dora", []),
         full(2, "fsdp", 4, "full", ["recipes.training.cpu_offload=true"]),
@@ -115,7 +115,8 @@ def test_heads_that_the_degree_does_not_divide(job, undisturbed, tmp_path, model
     assert_divided(run, undisturbed(*settings), degree)
 
 
-@pytest.mark.parametrize("tuning", ["full", full("lora")])
+@pytest.mark.full
+@pytest.mark.parametrize("tuning", ["full", "lora"])
 def test_examples_with_fewer_tokens_or_labels_than_ranks(job, undisturbed, tmp_path, tuning):
     rows = [{"input_ids": list(range(10, 10 + length))} for length in (2, 3, 4, 6)]
     data = f"recipes.data.train={write_jsonl(tmp_path / 'short.jsonl', rows)}"
@@ -124,7 +125,8 @@ def test_examples_with_fewer_tokens_or_labels_than_ranks(job, undisturbed, tmp_p
     assert_divided(run, undisturbed(*settings), 4)
 
 
-@pytest.mark.parametrize("name", ["mixtral", full("qwen3_moe"), full("gpt_oss")])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
 def test_the_load_balancing_loss_is_over_all_ranks_tokens(job, short_job, undisturbed, tmp_path, name):
     settings = [*short_job(name), "tuning=full", "recipes.training.router_aux_loss=true"]
     run = train(tmp_path / "run", [*job, *settings, *parallelism(2, "fsdp")], 2)
@@ -176,9 +178,16 @@ def fail_around_each_collective(victim, rank):
     ModelRunner._reduce_memory_use = with_the_same_limits
 
 
-@pytest.mark.parametrize(
-    ("strategy", "processes"), [oldest_torch("fsdp", 2), full("fsdp", 4), full("hsdp", 4), full("ddp", 4)]
-)
+@pytest.mark.oldest_torch
+def test_one_rank_runs_out_of_memory_in_the_backward_pass(job, undisturbed, tmp_path):
+    fault = partial(faults.run_out_of_memory, 1, 2, 150, True, False)
+    run = train(tmp_path / "run", [*job, "tuning=full", *parallelism(2, "fsdp"), SELF_CHECK], 2, fault)
+    assert_divided(run, undisturbed("tuning=full"), 2)
+    assert "Out of memory" in run.log
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("strategy", "processes"), [("fsdp", 2), ("fsdp", 4), ("hsdp", 4), ("ddp", 4)])
 def test_one_rank_runs_out_of_memory_at_any_point(job, undisturbed, tmp_path, strategy, processes):
     settings = ["tuning=full", "recipes.training.micro_batch_tokens=1000", "recipes.training.max_steps=3"]
     overrides = [*job, *settings, *parallelism(2, strategy), CHECKPOINTING]
@@ -186,6 +195,14 @@ def test_one_rank_runs_out_of_memory_at_any_point(job, undisturbed, tmp_path, st
     assert_divided(run, undisturbed(*settings), 2)
     # Two layers have four all-to-alls in each of three passes, and the LM head has three collectives.
     assert run.log.count("Out of memory") == 2 * (2 * 4 * 3 + 3)
+
+
+@pytest.mark.full
+def test_bfloat16_is_the_same_to_rounding(job, undisturbed, tmp_path):
+    settings = ["tuning=full", "recipes.model.dtype=bfloat16", *parallelism(2, "fsdp"), SELF_CHECK]
+    run = train(tmp_path / "run", [*job, *settings], 2).succeeded()
+    assert run.column("loss") == pytest.approx(undisturbed("tuning=full").column("loss"), abs=0.05)
+    assert run.outputs.read_state().self_check["passed"]
 
 
 @pytest.mark.full
