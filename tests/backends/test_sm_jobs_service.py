@@ -1,6 +1,7 @@
 """The real SDK against moto, behind a strict check of the API's limits."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -21,7 +22,8 @@ from tests.backends.helpers import (
 )
 from tests.backends.stand_in_aws import aws, request_problems, serving
 from tests.backends.stand_in_sagemaker import start_host, upload_model, write_log
-from tests.support.helpers import free_port
+from tests.support.helpers import free_port, write_jsonl
+from tests.support.images import image_chats
 
 pytestmark = [pytest.mark.slow, pytest.mark.integration, pytest.mark.usefixtures("front")]
 KEY = "cluster.sm_jobs_config"
@@ -102,6 +104,23 @@ def test_a_reward_file_travels_with_the_job_and_fetch_brings_the_samples(cli, tm
     assert cli("fetch", "job").status == 0
     assert run.metrics()[-1]["rewards/length"] > 0
     assert sorted(path.stem for path in run.folder.path.glob("completions/*")) == ["step-000001", "step-000002"]
+
+
+def test_pictures_travel_with_the_job(cli, tmp_path, submit, tiny_job, monkeypatch):
+    from tests.training.vision_models import save_vision_model
+
+    save_vision_model("idefics3", tmp_path / "model")
+    data = write_jsonl(tmp_path / "train.jsonl", image_chats(tmp_path, 3))
+    inputs = [f"recipes.model.name_or_path={tmp_path / 'model'}", f"recipes.data.train={data}"]
+    run, request = submit(*JOB, f"container={settings.IMAGE}", *tiny_job, *inputs)
+    shutil.rmtree(tmp_path / "pictures")
+    monkeypatch.setenv("HYPERLAUNCH_CACHE_DIR", str(tmp_path / "empty-cache"))
+    host = start_host(request, tmp_path)
+    log, _ = host.communicate()
+    assert host.returncode == 0, log
+    assert "Images: 6 (3 distinct) in 6 examples" in log
+    assert cli("fetch", "job").status == 0
+    assert run.metrics()[-1]["loss"] > 0
 
 
 def test_sigterm_the_token_and_awkward_text_reach_the_script(tmp_path, submit, front, monkeypatch):

@@ -19,6 +19,7 @@ from launcher.backends.inputs import image_folders, local_inputs
 from launcher.backends.serverless.data import convert_split
 from launcher.data import checking, image_inputs
 from launcher.data.cache import content_hash, stable_hash
+from launcher.data.evaluation import EvaluationData
 from launcher.data.files.image_search import may_have_images
 from launcher.data.files.listing import DataFile
 from launcher.data.fingerprints import data_fingerprint
@@ -122,6 +123,18 @@ def test_every_format_gives_the_same_example(first, name, technique):
 def test_both_sides_of_a_pair_get_the_pictures(first, record):
     example = first([record | {"images": PATHS}], technique="dpo")
     assert digests(example, 0) == digests(example, 1) == DIGESTS
+
+
+def test_evaluation_data_has_pictures_and_ships_them(configure, tmp_path):
+    data = write_jsonl(tmp_path / "test.jsonl", [FORMATS["llava"]])
+    keys = {"recipes.evaluation.data": str(data), "recipes.evaluation.metrics": ["exact_match", "perplexity"]}
+    config = configure(chats(2), more=keys)
+    loaded = EvaluationData.of(config)
+    assert digests(loaded.prompts.examples[0]) == digests(loaded.full_examples.examples[0]) == DIGESTS
+    assert Prompt.of(loaded.prompts.examples[0]).ground_truth == "No"
+    assert {tmp_path / path for path in PATHS} < {
+        path for each in local_inputs(config) for path in each.files().values()
+    }
 
 
 def test_bytes_in_parquet_beside_text_only_rows(configure, tmp_path):

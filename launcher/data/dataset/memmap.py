@@ -153,13 +153,14 @@ class MemmapDataset(StoredDataset):
         return self.index[name]
 
     def _whole_image_table(self) -> NDArray[Any]:
-        columns = [self.images[name] for name in ("example", "start", "stop", "digest")]
-        rows = np.unique(
-            np.rec.fromarrays(columns, names="example,start,stop,digest")
-        )  # Once for both sides of a pair.
-        return np.asarray(
-            np.rec.fromarrays([rows["example"], rows["digest"], rows["stop"] - rows["start"]], IMAGE_TABLE)
-        )
+        rows = np.array(self.images)
+        rows["sequence"] = 0  # Both sides of a pair then have the same row.
+        rows = np.unique(rows)
+        table = np.empty(len(rows), IMAGE_TABLE)
+        table["example"] = rows["example"]
+        table["digest"] = rows["digest"]
+        table["tokens"] = rows["stop"] - rows["start"]
+        return table
 
     @cached_property
     def _example_of_image(self) -> NDArray[np.int64]:

@@ -13,8 +13,8 @@ from launcher.data.files.listing import DataFile, suffix_of
 from launcher.data.files.records import Record, RecordFile, open_unpacked
 
 # In JSON of lower case, also within a string or a CSV cell: a key such as "images", or a type such as "image_url".
-_IN_JSON = re.compile(rb'im(?<=["_ ]im)(?:age|g)[a-z_ \d]{0,10}["\\]{1,8}\s{0,64}[:,}]')
-_KEY_START = re.compile(rb'"(?:decoded[_ ]|input_)?$')
+_BEFORE_WORD = re.compile(rb'"(?:decoded[_ ]|input_)?$')
+_AFTER_WORD = re.compile(rb'[a-z_ \d]{0,10}["\\]{1,8}\s{0,64}[:,}]')
 _IN_SCHEMA = re.compile(r"image|img|\btype:", re.IGNORECASE)  # A field named `type` may say that a part is an image.
 _CHUNK_BYTES = 2**22
 _OVERLAP_BYTES = 128
@@ -23,7 +23,13 @@ _ROWS_READ = 100
 
 def _matches(chunk: bytes) -> bool:
     text = chunk.lower()
-    return any(_KEY_START.search(text, max(0, each.start() - 9), each.start()) for each in _IN_JSON.finditer(text))
+    for word in (b"image", b"img"):
+        at = text.find(word)  # It is several times as fast as a pattern.
+        while at >= 0:
+            if _AFTER_WORD.match(text, at + len(word)) and _BEFORE_WORD.search(text, max(0, at - 9), at):
+                return True
+            at = text.find(word, at + 1)
+    return False
 
 
 def _search_first_rows(file: DataFile, encoding: str | None) -> bool:
