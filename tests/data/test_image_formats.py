@@ -222,6 +222,11 @@ def test_a_tag_with_no_picture_is_refused_only_beside_an_empty_list(configure, r
     assert "so it stays text" in mixed["said"]
 
 
+def test_a_limit_on_image_tokens_is_reported_if_there_are_no_pictures(report):
+    assert "has no pictures" in report(chats(2), image_max_tokens=8)["said"]
+    assert "has no pictures" not in report([FORMATS["llava"]], image_max_tokens=8)["said"]
+
+
 def test_raw_text_cannot_have_pictures(refusal):
     assert "raw text cannot have pictures" in refusal([{"text": "A shape", "image": "a.png"}])
 

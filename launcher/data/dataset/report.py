@@ -130,6 +130,7 @@ class DataReport:
     val: Split | None = None
     sources: Sequence[MixedSource] = ()  # Only with `data.weights`.
     before_mixing: Split | None = None
+    image_max_tokens: int | None = None  # Of a job that trains.
 
     @property
     def format(self) -> str:
@@ -163,6 +164,8 @@ class DataReport:
     @property
     def warnings(self) -> list[str]:
         lines = self._messages(detected=False)
+        if self.image_max_tokens and self.train.fraction_read == 1 and not len(self.train.examples.image_table):
+            lines.append("recipes.data.image_max_tokens is set, and the training data has no pictures.")
         if duplicates := self.duplicates:
             lines.append(f"{duplicates:,} training example(s) repeat an earlier one, and are kept.")
         if same_prompt := self.overlap(by_prompt=True):
