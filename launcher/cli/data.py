@@ -76,7 +76,7 @@ def _print_histogram(bars: list[dict[str, int]]) -> None:
     highest = max(bar["examples"] for bar in bars)
     for bar in bars:
         drawn = "#" * math.ceil(bar["examples"] * _BAR_COLUMNS / highest)
-        print(f"{bar['from']:>8,} - {bar['to']:<8,}{drawn:<{_BAR_COLUMNS}} {bar['examples']:,}")
+        print(f"{bar['from']:>8,} - {bar['to']:<7,} {drawn:<{_BAR_COLUMNS}} {bar['examples']:,}")
 
 
 def _thumbnail_lines(url: str) -> Iterator["Text"]:

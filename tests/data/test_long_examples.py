@@ -131,3 +131,11 @@ def test_a_conversation_of_four_million_tokens_becomes_one_example(configure):
     (tokens,) = example.sequences
     assert len(tokens.ids) > 4_000_000
     assert tokens.loss_mask.sum() == 2000 * (len("Seen.") + 1)
+
+
+def test_a_sample_shows_both_ends_of_a_huge_example(report):
+    turns = [user("Für " + "x" * 2**18 + " the end?"), assistant("Sí."), user("And?"), assistant("No.")]
+    (sample,) = report([{"messages": turns}], max_length=2**19)["samples"]
+    assert sample["text"].startswith("<|im_start|>user\nFür xx") and "tokens are not shown]xx" in sample["text"]
+    assert len(sample["text"]) < 10_000
+    assert sample["trained_text"] == "Sí.<|im_end|>No.<|im_end|>"

@@ -20,6 +20,8 @@ from launcher.data.tokenization.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _SAMPLES = 3
+_MAX_SAMPLE_TOKENS = 2**18
+_TOKENS_AT_EACH_END = 2**12
 _HISTOGRAM_BARS = 10
 _THUMBNAILS = 8  # Of one sample.
 
@@ -34,16 +36,15 @@ def _histogram(lengths: NDArray[np.int64]) -> list[dict[str, int]]:
     ]
 
 
-def _decode(sequence: TokenSequence, end: int, tokenizer: Tokenizer) -> str:
-    """Decode a sequence's first tokens, with a few words in the place of each picture's."""
-    ids = sequence.ids[:end].tolist()
+def _decode(sequence: TokenSequence, start: int, end: int, tokenizer: Tokenizer) -> str:
+    """Decode a range of a sequence's tokens, with a few words in the place of each picture's."""
     text = ""
-    position = 0
     for span in sequence.images:
-        if span.stop <= end:
-            text += f"{tokenizer.decode(ids[position : span.start])}[picture: {span.stop - span.start:,} tokens]"
-            position = span.stop
-    return text + tokenizer.decode(ids[position:])
+        if start <= span.start and span.stop <= end:
+            text += tokenizer.decode(sequence.ids[start : span.start].tolist())
+            text += f"[picture: {span.stop - span.start:,} tokens]"
+            start = span.stop
+    return text + tokenizer.decode(sequence.ids[start:end].tolist())
 
 
 def _describe_image(span: ImageSpan) -> dict[str, Any]:
@@ -51,18 +52,34 @@ def _describe_image(span: ImageSpan) -> dict[str, Any]:
     return {"width": width, "height": height, "tokens": span.stop - span.start, "thumbnail": thumbnail_url(span.digest)}
 
 
+def _decode_parts(sequence: TokenSequence, start: int, end: int, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """Decode a range of tokens, and split its text into parts wherever the loss mask changes."""
+    text = _decode(sequence, start, end, tokenizer)
+    edges = [start, *np.flatnonzero(np.diff(sequence.loss_mask[start:end])) + start + 1, end]
+    parts = []
+    position = 0
+    for before, (first, stop) in zip([start, *edges], pairwise(edges), strict=False):
+        # Decoded without the part before it, a part may lose its leading space.
+        length = len(_decode(sequence, before, stop, tokenizer)) - len(_decode(sequence, before, first, tokenizer))
+        parts.append({"text": text[position : position + length], "trained": bool(sequence.loss_mask[first])})
+        position += length
+    return parts
+
+
 def _decode_sequence(sequence: TokenSequence, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Decode a sequence, and split its text into parts wherever the loss mask changes."""
-    text = _decode(sequence, len(sequence.ids), tokenizer)
-    ends = [*np.flatnonzero(np.diff(sequence.loss_mask)) + 1, len(sequence.ids)]
-    cuts = [len(_decode(sequence, end, tokenizer)) for end in ends]  # A part decoded alone may lose its leading space.
-    parts = [
-        {"text": text[start:stop], "trained": bool(sequence.loss_mask[end - 1])}
-        for (start, stop), end in zip(pairwise([0, *cuts]), ends, strict=True)
-    ]
+    """Decode a sequence into its text and its parts. Of a very long one, the middle is left out."""
+    length = len(sequence.ids)
+    if length <= _MAX_SAMPLE_TOKENS:
+        parts = _decode_parts(sequence, 0, length, tokenizer)
+    else:
+        parts = [
+            *_decode_parts(sequence, 0, _TOKENS_AT_EACH_END, tokenizer),
+            {"text": f"[{length - 2 * _TOKENS_AT_EACH_END:,} tokens are not shown]", "trained": False},
+            *_decode_parts(sequence, length - _TOKENS_AT_EACH_END, length, tokenizer),
+        ]
     return {
-        "text": text,
-        "trained_text": "".join(str(part["text"]) for part in parts if part["trained"]),
+        "text": "".join(part["text"] for part in parts),
+        "trained_text": "".join(part["text"] for part in parts if part["trained"]),
         "parts": parts,
     }
 
