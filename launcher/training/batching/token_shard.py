@@ -7,7 +7,6 @@ import torch
 
 from launcher.training.batching.micro_batch import MicroBatch, on_device
 from launcher.training.distributed.context_parallel import ContextParallelGroup
-from launcher.training.model.token_selection import select_tokens
 
 
 class TokenShard:
@@ -39,7 +38,7 @@ class TokenShard:
         sources = batch.host_logit_indices // self._size  # For each label, the rank whose token predicts it.
         sent_labels = np.flatnonzero(sources == group.rank)
         sent_tokens = batch.host_logit_indices[sent_labels] - start
-        self._sent_tokens = on_device(sent_tokens, device)
+        self.logit_indices = on_device(sent_tokens, device)  # Among its own tokens, for each label that they predict.
         self._send_counts = np.bincount(sent_labels // labels_per_rank, minlength=group.size).tolist()
         own_sources = sources[self.labels]
         self._receive_counts = np.bincount(own_sources, minlength=group.size).tolist()
@@ -54,9 +53,7 @@ class TokenShard:
         own = per_token[self.tokens.start : self.tokens.stop]
         return torch.cat([own, own.new_zeros(self._size - len(own), *own.shape[1:])])
 
-    def at_own_labels(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Turn each rank's (1, tokens, width) outputs into the (labels, width) ones that predict its own labels."""
-        received = self.group.all_to_all(
-            select_tokens(outputs, self._sent_tokens)[0], self._send_counts, self._receive_counts
-        )
+    def to_own_labels(self, rows: torch.Tensor) -> torch.Tensor:
+        """Exchange the ranks' outputs at their `logit_indices` for those that predict each rank's own labels."""
+        received = self.group.all_to_all(rows, self._send_counts, self._receive_counts)
         return received if self._label_order is None else received.index_select(0, self._label_order)

@@ -197,9 +197,12 @@ class RecoverableMesh(Mesh):
         with self._deferring_faults():
             self._groups.raise_if_broken()
             send = partial(super().cp_collective, collective, *tensors, on_host=on_host, **options)
-            return send() if tensors[0].is_cuda else self._groups.call_until_broken(send)
+            if tensors[0].is_cuda:
+                send()
+            else:
+                self._groups.call_until_broken(send)
+            return
         tensors[0].zero_()
-        return None
 
     def start_sum_over_replicas(self, tensors: list[torch.Tensor]) -> dist.Work | None:
         """Start the all-reduce, or leave the tensors as they are after a fault."""

@@ -233,17 +233,18 @@ class ModelWrapper(nn.Module):
     def _run(self, batch: MicroBatch, shard: TokenShard | None) -> tuple[HeadOutput, Any]:
         """Return the LM head's output at this rank's labels, and the network's own output."""
         inputs = batch if self.packs else batch.padded()
+        logit_indices = (shard or inputs).logit_indices
         labels = batch.labels[shard.labels] if shard else batch.labels
         if not self.uses(Optimization.CHUNKED_LOSS):
             output = self._run_network(inputs, shard)
-            logits = shard.at_own_labels(output.logits) if shard else output.logits.flatten(0, 1)[inputs.logit_indices]
-            return PlainHeadOutput(logits, labels), output
+            logits = output.logits.flatten(0, 1)[logit_indices]
+            return PlainHeadOutput(shard.to_own_labels(logits) if shard else logits, labels), output
         lm_head = self.network.get_output_embeddings()
         hidden = []
 
         def capture_hidden(_: nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-            states = arguments[0].flatten(0, 1)[None]
-            hidden.append(shard.at_own_labels(states) if shard else select_tokens(states, inputs.logit_indices)[0])
+            states = select_tokens(arguments[0].flatten(0, 1)[None], logit_indices)[0]
+            hidden.append(shard.to_own_labels(states) if shard else states)
             return arguments[0].detach()[:, :0]  # So the LM head itself computes nothing.
 
         with lm_head.register_forward_pre_hook(capture_hidden):
