@@ -5,6 +5,7 @@ python -m benchmarks.long_context 8B --longest         at the greatest length th
 python -m benchmarks.long_context 70B --length 120000 --layers 4 --set recipes.training.tiled_mlp=true
 
 One process stands for rank 0, and its collectives move nothing. Pinned memory is counted, but takes no RAM.
+`training.cpu_offload` is off, because the optimizer would really run on the host: 16 GB for one rank of the 8B model.
 """
 
 import argparse
@@ -60,6 +61,7 @@ class Target:
         model = save_config((case.with_layers(self.layers) if self.layers else case).config_json, folder)
         settings = {"model.name_or_path": model, "data.train": "builtin:none", "data.max_length": self.length}
         settings |= {"training.global_batch_size": 1, "trainer.num_nodes": max(1, self.gpus // _GPUS_PER_NODE)}
+        settings["training.cpu_offload"] = "false"
         overrides = [f"tuning={self.tuning}", f"instance_type={'p5.4xlarge' if self.gpus == 1 else 'p5.48xlarge'}"]
         config = load([*overrides, *(f"recipes.{key}={value}" for key, value in settings.items()), *self.overrides])
         return assess(config, None, None)
@@ -74,6 +76,7 @@ class Target:
 TARGETS = (
     Target("8B QLoRA, 1 GPU", LLAMA_8B, "qlora", 1, 400_000),
     Target("70B QLoRA, 1 GPU", LLAMA_70B, "qlora", 1, 100_000),
+    Target("8B full, 8 GPUs", LLAMA_8B, "full", 8, 2_000_000),
     Target("8B full, 8 GPUs", LLAMA_8B, "full", 8, 4_000_000),
     Target(
         "Qwen3-32B full, 32 GPUs", "Qwen/Qwen3-32B", "full", 32, 131_072, ("recipes.training.activation_offload=false",)
@@ -153,7 +156,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         seal(folder)
-        for each in TARGETS:
+        for each in {target.name: target for target in TARGETS}.values() if options.longest else TARGETS:
             if options.word in each.name:
                 overrides = (*each.overrides, *options.set)
                 target = replace(each, length=options.length or each.length, layers=options.layers, overrides=overrides)

@@ -1,7 +1,5 @@
 """Tiled MLPs and activation offload on torch's CUDA allocator and streams, and the longest examples at real size."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.utils.checkpoint import set_checkpoint_early_stop
@@ -82,7 +80,7 @@ def test_no_input_is_used_before_the_stream_has_waited_for_its_copy(cuda_job, tm
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", [*TARGETS, replace(TARGETS[2], length=2_000_000)], ids=lambda each: each.name)
+@pytest.mark.parametrize("target", TARGETS, ids=lambda each: f"{each.name}, {each.length}")
 def test_a_launch_accepts_each_target_and_its_step_takes_the_planned_memory(target, tmp_path):
     assessment, measured = measure(target, tmp_path)
     assert assessment.fits
