@@ -94,3 +94,21 @@ def test_a_whole_job_allocates_what_it_predicted_for_its_own_plan(tmp_path):
     run_state = SimulatedGPUs(tmp_path, "A10G").train(tmp_path / "run", overrides).succeeded().outputs.read_state()
     assert run_state.measured_peak_memory_gib > 5
     assert run_state.predicted_peak_memory_gib == pytest.approx(run_state.measured_peak_memory_gib, rel=TOLERANCE)
+
+
+@pytest.mark.full
+def test_a_whole_job_chooses_the_options_that_its_long_examples_need(tmp_path):
+    text = write_jsonl(tmp_path / "text.jsonl", [{"text": f"{number} " * 50_000} for number in range(2)])
+    overrides = [
+        f"recipes.model.name_or_path={save_sparse_model(LLAMA_1B, tmp_path / 'model')}",
+        f"recipes.data.train={text}",
+        "technique=pretrain",
+        "recipes.data.max_length=100000",
+        "recipes.training.max_steps=1",
+    ]
+    run = SimulatedGPUs(tmp_path, count=2, memory_mib=9000).train(tmp_path / "run", overrides).succeeded()
+    log = (run.folder.logs_dir / "workers.log").read_text()
+    assert all(option in log for option in ("context parallelism over 2", "tiled MLP", "activation offload"))
+    assert "Out of memory" not in log
+    run_state = run.outputs.read_state()
+    assert run_state.predicted_peak_memory_gib == pytest.approx(run_state.measured_peak_memory_gib, rel=LONG_TOLERANCE)
