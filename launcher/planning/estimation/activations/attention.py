@@ -51,7 +51,7 @@ def trace_attention(memory: MemoryTrace, attention: Attention) -> None:
         if memory.column * queries > _MAX_32_BIT_BYTES:  # torch then sums them in pieces, into a float32 buffer.
             temporary += batch.tokens * keys * FLOAT32
     if batch.is_long and attention.gated:
-        temporary += memory.column * queries  # The gate's gradient waits for that of the queries.
+        temporary += 2 * memory.column * queries  # The gate, which lies beside the queries, and its gradient.
     if batch.is_long and inputs[0].name == "query_key_value":  # Falcon's.
         # The values are a view of all three, and the gradient of the MLP that runs beside attention waits.
         saved += memory.column * queries if degree == 1 else 0
