@@ -1,7 +1,10 @@
 """An evaluation's data: prompts for the model to answer, full examples for perplexity, or answers saved earlier."""
 
+import hashlib
+import re
 from collections import defaultdict, deque
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +12,7 @@ import numpy as np
 from launcher.data.cache import stable_hash
 from launcher.data.dataset.report import DataReport
 from launcher.data.dataset.splits import Split
+from launcher.data.examples import image_table
 from launcher.data.files.sources import list_files
 from launcher.data.formats.prompts import Prompt
 from launcher.data.formats.reader import DataReader
@@ -16,9 +20,11 @@ from launcher.data.formats.settings import ReadSettings
 from launcher.data.formats.stats import NoteKind
 from launcher.data.formats.values import normalize_keys
 from launcher.data.held_out import config_of_holding_run, held_out_part
+from launcher.data.images.sources import ImageSource
 from launcher.data.prepare import evaluation_loaders, examine
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.recipe import ResolvedEvaluation
 from launcher.support.errors import Refusal
 
 # Ours, that of SageMaker's inference_only task, and Bedrock's.
@@ -43,6 +49,10 @@ class EvaluationData:
     prompts: Split | None
     full_examples: Split | None
     warnings: list[str]
+
+    @property
+    def has_images(self) -> bool:
+        return any(len(image_table(split.examples)) for split in (self.prompts, self.full_examples) if split)
 
     @classmethod
     def of(cls, config: Config) -> "EvaluationData":
@@ -84,16 +94,18 @@ def _answer_text(columns: dict[str, Any], origin: str) -> str:
     return str(answer)
 
 
-def _unread_image(*_: object) -> str:
-    """Stand for a picture's digest. No model sees the prompts of saved answers, so their pictures need not be here."""
-    return "0" * 64
+def _unread_image(source: ImageSource, _: object) -> str:
+    """Stand for a picture's digest. Unless a judge sees them, the pictures of saved answers need not be here."""
+    if isinstance(source, str) and re.fullmatch("[0-9a-f]{64}", name := PurePath(source).name):  # One in a cache.
+        return name
+    return hashlib.sha256(source if isinstance(source, bytes) else source.encode(errors="replace")).hexdigest()
 
 
 def _read_answers(config: Config, split: str) -> list[SavedAnswer]:
     files = list_files(config, split).files
-    reader = DataReader(
-        files, ReadSettings.for_evaluation(config, split, len(files), prompts=True), add_image=_unread_image
-    )
+    judge = ResolvedEvaluation(config.recipes).judge
+    settings = ReadSettings.for_evaluation(config, split, len(files), prompts=True)
+    reader = DataReader(files, settings, add_image=None if judge and judge.send_images else _unread_image)
     answers = []
     for origin, prompt in reader:
         assert isinstance(prompt, Prompt)

@@ -12,6 +12,8 @@ from launcher.data.formats.conversations import parse_conversation
 from launcher.data.formats.messages import Tool, Turn, without_loss_masks
 from launcher.data.formats.turns import holds_turns
 from launcher.data.formats.values import Fields, decode_json, normalize_keys
+from launcher.data.images.markers import digests_in, readable
+from launcher.data.images.store import image_path
 
 _ANSWERS = ("ground_truth", "answer", "reference_answer", "solution", "completion", "output", "response", "target")
 _REFERENCES = ("reference", "references", "answers", "gold", "referenceresponse")
@@ -37,8 +39,23 @@ class Prompt:
         values = [self.turns, self.tools, self.columns, self.ground_truth, self.is_text, self.template_kwargs]
         return json.dumps(values, default=str).encode()
 
+    @property
+    def image_digests(self) -> list[str]:
+        return [digest for turn in self.turns for digest in digests_in(turn["content"])]
+
+    @property
+    def image_paths(self) -> list[str]:
+        """The pictures' files in the cache, in order."""
+        return [str(image_path(digest)) for digest in self.image_digests]
+
+    @property
+    def readable_turns(self) -> list[Turn]:
+        """The turns with `<image>` for each picture, for rewards, judges and people."""
+        return [turn | {"content": readable(turn["content"])} for turn in self.turns]
+
     def as_columns(self) -> dict[str, Any]:
-        return self.columns | {"ground_truth": self.ground_truth}
+        paths = self.image_paths
+        return self.columns | {"ground_truth": self.ground_truth} | ({"image_paths": paths} if paths else {})
 
 
 def _ground_truth(fields: dict[str, Any], columns: RecordFormat) -> Any:

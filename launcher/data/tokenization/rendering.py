@@ -27,11 +27,6 @@ def _image_notes(template: ChatTemplate, turns: list[Turn]) -> list[str]:
     return [_IMAGES_AS_TEXT] if has_images(turns) and not template.has_images else []
 
 
-def render_prompt(prompt: Prompt, template: ChatTemplate, tools: list[Tool] | None = None) -> list[int]:
-    """Return the token ids that generation starts from."""
-    return render_prompt_with_images(prompt, template, tools)[0]
-
-
 def render_prompt_with_images(
     prompt: Prompt, template: ChatTemplate, tools: list[Tool] | None = None
 ) -> tuple[list[int], tuple[ImageSpan, ...]]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
@@ -10,7 +11,7 @@ from typing import Any, cast
 import torch
 
 from launcher.data.cache import stable_hash
-from launcher.data.examples import Example
+from launcher.data.examples import Example, ImageSpan
 from launcher.data.tokenization.chat_template import load_template
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.planning.estimation.generation import evaluation_batch_size
@@ -117,7 +118,12 @@ class EvaluatedModel:
             progress.update(len(completions) + finished, f"token {length:,} of this batch")
 
         generator = ModelGenerator(self._runner, self.stop_ids, longest, batch_size, on_token=on_token)
-        order = sorted(range(len(requests)), key=lambda index: -len(requests[index].ids))
+        # The longest first, with a picture's questions together so that they share it.
+        longest_by_images: dict[tuple[ImageSpan, ...], int] = defaultdict(int)
+        for each in requests:
+            longest_by_images[each.images] = max(longest_by_images[each.images], len(each.ids))
+        keys = [(-longest_by_images[each.images], each.images, -len(each.ids)) for each in requests]
+        order = sorted(range(len(requests)), key=keys.__getitem__)
         batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
         own_batches = (batches[index] for index in mesh.own_indices(len(batches)))
         completions: dict[int, list[int]] = {}
@@ -126,7 +132,8 @@ class EvaluatedModel:
             self._context.raise_if_stop_requested()
             indices = next(own_batches, [])
             batch = [requests[index] for index in indices]
-            name = self._cache_file(astuple(sampling), [(each.ids, each.max_tokens, each.seed) for each in batch])
+            inputs = [(each.ids, each.max_tokens, each.seed, *each.images) for each in batch]
+            name = self._cache_file(astuple(sampling), inputs)
             done = self._read_cached(name) if batch else []
             with generator.generating():
                 if done is None:
@@ -158,7 +165,8 @@ class EvaluatedModel:
         for start in range(0, len(examples), _EXAMPLES_PER_FILE):
             self._context.raise_if_stop_requested()
             chunk = list(examples[start : start + _EXAMPLES_PER_FILE])
-            inputs = [(each.ids.tolist(), int(each.loss_mask.sum())) for example in chunk for each in example.sequences]
+            sequences = [each for example in chunk for each in example.sequences]
+            inputs = [(each.ids.tolist(), int(each.loss_mask.sum()), *each.images) for each in sequences]
             name = self._cache_file(check_greedy, inputs)
             done = mesh.broadcast_object(self._read_cached(name) if mesh.rank == 0 else None)
             if done is None:

@@ -3,6 +3,8 @@
 import logging
 
 from launcher.data.evaluation import EvaluationData, load_saved_answers
+from launcher.data.tokenization.images import load_image_processor
+from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.recipe import ResolvedEvaluation
 from launcher.training.failures import Phase
@@ -28,7 +30,8 @@ def prepare_evaluation(config: Config, phase: Phase) -> None:
     if resolved.settings.answers:
         load_saved_answers(config)
         return
-    EvaluationData.of(config)
+    if EvaluationData.of(config).has_images and resolved.base:
+        load_image_processor(TokenizerFiles.of(with_model(config, resolved.base)))  # It refuses a base without a tower.
     if resolved.settings.benchmarks:
         phase.name = "loading the benchmarks"
         from launcher.training.evaluation.benchmarks import load_tasks

@@ -50,7 +50,7 @@ def _run_models(context: EvaluationContext, tuned: ModelSpec, store: Store) -> d
     specs = {MODEL: tuned}
     if base := context.resolved.base:
         config = with_model(context.config, base)
-        specs[BASE] = ModelSpec(config, ModelSource(config), tuned.plan)
+        specs[BASE] = ModelSpec(config, ModelSource(config, with_images=data.has_images), tuned.plan)
     answers = {}
     for role, spec in specs.items():
         context.phase.name = f"loading the {role} to evaluate"
@@ -126,7 +126,7 @@ def run_evaluation_job(given: Config, rank_info: RankInfo, phase: Phase, stop_re
         mesh.create_groups(plan.shard_size, plan.cpu_offload)
         named = config.recipes.model
         context.results.names = {MODEL: named.name_or_path, "adapter": named.adapter, BASE: context.resolved.base}
-        model = ModelSpec(config, ModelSource(config), plan)
+        model = ModelSpec(config, ModelSource(config, with_images=EvaluationData.of(config).has_images), plan)
         run_state = replace(run_state, dtype=plan.dtype, predicted_peak_memory_gib=plan.predicted_peak_memory_gib)
     complete = False
     with suppress(Interrupted):
@@ -166,14 +166,16 @@ def evaluate_after_training(training: TrainingContext, plan: ExecutionPlan, step
     release_cached_memory()
     context.run_on_rank_zero(lambda: write_results(config, outputs, checkpoints, step, dtype))
     read = checkpoints.weight_reader(checkpoints.open(step))
+    with_images = EvaluationData.of(context.config).has_images
     with tempfile.TemporaryDirectory() as scratch, suppress(Interrupted):
         if config.recipes.tuning.uses_adapters:
             adapter = Path(scratch, "adapter")
             write_tuned_model(config, read, dtype, adapter)
-            model = ModelSpec(with_model(config, name, str(adapter)), ModelSource(config, trained=read.names), plan)
+            source = ModelSource(config, with_images=with_images, trained=read.names)
+            model = ModelSpec(with_model(config, name, str(adapter)), source, plan)
             names: Row = {MODEL: name, "adapter": str(outputs.model_dir)}
         else:
-            model = ModelSpec(config, FullyTunedSource(config, read), plan)
+            model = ModelSpec(config, FullyTunedSource(config, read, with_images=with_images), plan)
             names = {MODEL: str(outputs.model_dir), "adapter": None}
         context.results.names = names | {BASE: context.resolved.base}
         _evaluate(context, store_at(checkpoints.location), model)

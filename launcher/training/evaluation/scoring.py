@@ -34,9 +34,11 @@ _POINTS: dict[object, float] = {"win": 1.0, "tie": 0.5, "order_dependent": 0.5, 
 def _prediction_row(episode: Episode) -> Row:
     """Return an answer in the form that `recipes.evaluation.answers` reads back."""
     prompt = episode.prompt
+    turns = prompt.readable_turns
     return {
         "origin": episode.origin,
-        "prompt": prompt.turns[0]["content"] if prompt.is_text and len(prompt.turns) == 1 else prompt.turns,
+        "prompt": turns[0]["content"] if prompt.is_text and len(turns) == 1 else turns,
+        **({"images": paths} if (paths := prompt.image_paths) else {}),
         "reference": prompt.ground_truth,
         "prediction": completion_text(episode.turns),
         "truncated": episode.truncated,

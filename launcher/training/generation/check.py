@@ -74,6 +74,7 @@ def _new_batch(decoder: Decoder, new_attention: AttentionFactory, *, cuda_graphs
         recurrent_layers=decoder.recurrent_layers,
         cuda_graphs=cuda_graphs,
         new_attention=new_attention,
+        images=decoder.prompt_images(),
     )
     batch.refill()
     return batch
@@ -97,14 +98,16 @@ def _syncs_raise() -> Iterator[None]:
 
 def _graphs_agree(decoder: Decoder, expected: torch.Tensor) -> bool:
     batch = _new_batch(decoder, range_attention, cuda_graphs=True)
+    if not batch.graphs:  # This model's step cannot be captured.
+        return False
     logits = [_step(batch, 0)]
     try:
         with _syncs_raise():
             logits += [_step(batch, number) for number in range(1, _STEPS)]
     except RuntimeError:
-        if not (batch.graphs and batch.graphs.has_failed):  # Otherwise the eager step has met the same sync.
+        if not batch.graphs.has_failed:  # Otherwise the eager step has met the same sync.
             raise
-    if batch.graphs and batch.graphs.has_failed:
+    if batch.graphs.has_failed:
         return False
     error = _relative_error(torch.stack(logits), expected)
     if not error <= _TOLERANCE:

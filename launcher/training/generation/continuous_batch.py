@@ -17,6 +17,7 @@ from launcher.training.batching.micro_batch import on_device
 from launcher.training.generation.cached_model import AttentionFactory, CachedModel
 from launcher.training.generation.cuda_graphs import GraphedFunction
 from launcher.training.generation.kv_cache import CacheSize
+from launcher.training.generation.prompt_images import PromptImages
 from launcher.training.generation.range_attention import range_attention
 from launcher.training.model.recurrent.layers import RecurrentLayers
 
@@ -51,7 +52,10 @@ def _graph_size(rows: int, slots: int) -> int:
 
 
 class ContinuousBatch:
-    """A `Batch` with our own cache. The sequences of one prompt must be next to each other."""
+    """A `Batch` with our own cache. The sequences of one prompt must be next to each other.
+
+    With `images`, the prompts are the keys that it gave them.
+    """
 
     def __init__(
         self,
@@ -65,6 +69,7 @@ class ContinuousBatch:
         recurrent_layers: RecurrentLayers | None = None,
         cuda_graphs: bool = False,
         new_attention: AttentionFactory = range_attention,
+        images: PromptImages | None = None,
     ) -> None:
         self._device = device
         self._before_forward = before_forward
@@ -79,8 +84,8 @@ class ContinuousBatch:
             prefix_length=common if common * (len(distinct) - 1) >= _MIN_PREFIX_SAVING else 0,
         )
         self._max_prefilled = max_recurrent_prefill(self._size.slots) if recurrent_layers else self._size.prompt_slots
-        self._model = CachedModel(network, device, self._size, recurrent_layers, new_attention)
-        self.graphs = GraphedFunction(self._model.step, device) if cuda_graphs else None
+        self._model = CachedModel(network, device, self._size, recurrent_layers, new_attention, images)
+        self.graphs = GraphedFunction(self._model.step, device) if cuda_graphs and self._model.can_capture else None
         self._prefilled: deque[_Prefilled] = deque()
         self._prompt_logits = torch.empty(0)
         self._rows: list[_Row] = []

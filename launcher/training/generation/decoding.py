@@ -10,8 +10,10 @@ import torch
 from launcher.training.generation.continuous_batch import ContinuousBatch
 from launcher.training.generation.generator import Completion, GenerationRequest, SamplingParams
 from launcher.training.generation.padded_batch import LeftPaddedBatch
+from launcher.training.generation.prompt_images import PromptImages
 from launcher.training.generation.sampling import RandomStream, sample
 from launcher.training.model.recurrent.layers import RecurrentLayers
+from launcher.training.model.vision.encoder import ImageEncoder
 
 
 class Batch(Protocol):
@@ -27,10 +29,10 @@ class Batch(Protocol):
         """Append one token to each row, and return the next logits."""
 
 
-def _grouped_by_prompt(requests: Sequence[GenerationRequest]) -> list[int]:
+def _grouped_by_prompt(prompts: Sequence[tuple[int, ...]]) -> list[int]:
     groups = defaultdict(list)
-    for index, request in enumerate(requests):
-        groups[request.ids].append(index)
+    for index, prompt in enumerate(prompts):
+        groups[prompt].append(index)
     return [index for group in groups.values() for index in group]
 
 
@@ -50,8 +52,19 @@ class Decoder:
     on_token: Callable[[int, int], None] | None = (
         None  # Gets the number of finished sequences, and the oldest's length.
     )
+    image_encoder: ImageEncoder | None = None  # For requests with pictures.
 
-    def _new_batch(self, prompts: Sequence[tuple[int, ...]], max_new_tokens: int, before: Callable[[], None]) -> Batch:
+    def prompt_images(self) -> PromptImages | None:
+        """Return a new, empty record of pictures, if the model takes any. A batch of text needs it too."""
+        return PromptImages(self.image_encoder) if self.image_encoder else None
+
+    def _new_batch(
+        self,
+        prompts: Sequence[tuple[int, ...]],
+        images: PromptImages | None,
+        max_new_tokens: int,
+        before: Callable[[], None],
+    ) -> Batch:
         if not self.own_cache:
             return LeftPaddedBatch(
                 self.network,
@@ -60,6 +73,7 @@ class Decoder:
                 batch_size=self.batch_size,
                 before_forward=before,
                 chunked_prefill=self.chunked_prefill,
+                images=images,
             )
         return ContinuousBatch(
             self.network,
@@ -70,11 +84,12 @@ class Decoder:
             before_forward=before,
             recurrent_layers=self.recurrent_layers,
             cuda_graphs=self.cuda_graphs,
+            images=images,
         )
 
     def idle_forward(self) -> None:
         """Run a forward pass on one token, on a rank that has nothing to sample but whose shards the others need."""
-        self._new_batch([(1,)], 1, lambda: None).refill()
+        self._new_batch([(1,)], self.prompt_images(), 1, lambda: None).refill()
 
     def generate(self, requests: Sequence[GenerationRequest], sampling: SamplingParams) -> list[list[int]]:
         """Return each request's completion, with its stop token if it reached one."""
@@ -89,9 +104,12 @@ class Decoder:
         """Yield each completion as soon as it ends. A repeated prompt is computed once."""
         if not requests:
             return
-        waiting = deque(_grouped_by_prompt(requests))
+        images = self.prompt_images()
+        assert images or not any(request.images for request in requests), "The model was loaded without its tower."
+        prompts = [images.add(request) if images else request.ids for request in requests]
+        waiting = deque(_grouped_by_prompt(prompts))
         max_new_tokens = max(request.max_tokens for request in requests)
-        batch = self._new_batch([requests[index].ids for index in waiting], max_new_tokens, self.before_forward)
+        batch = self._new_batch([prompts[index] for index in waiting], images, max_new_tokens, self.before_forward)
         active: list[tuple[Completion, RandomStream]] = []  # One for each row of the batch.
         while waiting or active:
             pieces = [batch.step([completion.ids[-1] for completion, _ in active])] if active else []

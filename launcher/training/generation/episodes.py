@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from launcher.data.examples import Example, TokenSequence
+from launcher.data.examples import Example, ImageSpan, TokenSequence
 from launcher.data.formats.messages import Turn
 from launcher.data.formats.prompts import Prompt
 
@@ -40,6 +40,12 @@ class Episode:
     scores: dict[str, Score] = field(default_factory=dict)  # By the reward's name.
     reward: float | None = None  # The weighted sum of the scores, or None if it is left out of training.
     sampler_log_probs: list[float] = field(default_factory=list)  # For each sampled token. Empty if it was greedy.
+    image_spans: list[tuple[str, int, int]] = field(default_factory=list)  # Plain tuples, which ranks can exchange.
+
+    @property
+    def images(self) -> tuple[ImageSpan, ...]:
+        """The prompt's pictures, and where they are in `ids`."""
+        return tuple(ImageSpan(*span) for span in self.image_spans)
 
     def extend(self, ids: list[int], *, sampled: bool) -> None:
         self.ids += ids
@@ -50,7 +56,8 @@ class Episode:
         return self.ids[self.sampled.index(True) :]
 
     def example(self) -> Example:
-        return Example((TokenSequence(np.array(self.ids, np.int32), np.array(self.sampled, np.bool_)),), self.origin)
+        sequence = TokenSequence(np.array(self.ids, np.int32), np.array(self.sampled, np.bool_), self.images)
+        return Example((sequence,), self.origin)
 
 
 Group = list[Episode]  # The episodes of one prompt.

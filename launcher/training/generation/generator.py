@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from launcher.data.examples import ImageSpan
+
 
 class GenerationRequest(NamedTuple):
     """One completion to sample."""
@@ -13,6 +15,7 @@ class GenerationRequest(NamedTuple):
     max_tokens: int
     seed: int
     should_stop: Callable[[list[int]], bool] | None = None  # Gets the completion so far, after each token.
+    images: tuple[ImageSpan, ...] = ()  # In `ids`. Only the built-in generator takes them.
 
 
 class Completion(NamedTuple):

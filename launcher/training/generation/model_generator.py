@@ -136,6 +136,7 @@ class ModelGenerator:
             cuda_graphs=can_capture and model.uses(Optimization.CUDA_GRAPHS),
             chunked_prefill=model.packs and not model.is_recurrent,
             on_token=on_token,
+            image_encoder=model.image_encoder,
         )
         self._is_checked = False
         self._weights = ExitStack()  # Restores the weights that training uses.
@@ -151,7 +152,8 @@ class ModelGenerator:
         if self._by_blocks:
             self._mesh.any(True)  # Ranks that have finished then run an idle forward pass, to send their shards.
         if self._prepacks and self._forward_passes == _PASSES_BEFORE_PREPACKING:
-            self._weights.enter_context(prepacked_weights(self._model.network, self._mesh.world_size))
+            model = self._model
+            self._weights.enter_context(prepacked_weights(model.network, self._mesh.world_size, model.image_encoder))
         self._forward_passes += 1
 
     @contextmanager

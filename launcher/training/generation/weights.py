@@ -11,6 +11,8 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 
+from launcher.training.model.vision.encoder import ImageEncoder
+
 logger = logging.getLogger(__name__)
 _MIN_PREPACKED_SIZE = 2**16  # oneDNN takes longer to start a product, which a small matrix does not repay.
 _MAX_PREPACKED_SHARE = 0.25  # Of the host's free memory.
@@ -70,16 +72,18 @@ def _agrees(layer: Any, forward: Any) -> bool:
 
 
 @contextmanager
-def prepacked_weights(network: nn.Module, processes: int = 1) -> Iterator[None]:
+def prepacked_weights(network: nn.Module, processes: int = 1, encoder: ImageEncoder | None = None) -> Iterator[None]:
     """Run large float32 layers on the CPU with their adapters merged, and with their weights in oneDNN's layout.
 
     Otherwise each product rearranges its whole matrix, which for a few rows takes longer than the arithmetic. The first
-    layer of each shape is checked against its own forward pass. `processes` share this host's memory.
+    layer of each shape is checked against its own forward pass. `processes` share this host's memory. The
+    `encoder`'s layers stay as they are, since training reads the features that they put into the cache.
     """
     adapted = [layer for layer in network.modules() if _can_merge(layer)]
     within = {module for layer in adapted for module in layer.modules()}
     layers: list[Any] = adapted + [each for each in network.modules() if each not in within and _is_large_float32(each)]
-    layers = [layer for layer in layers if "forward" not in vars(layer)]
+    vision = {*encoder.family.tower.modules(), *encoder.family.projector.modules()} if encoder else set()
+    layers = [layer for layer in layers if "forward" not in vars(layer) and layer not in vision]
     budget = _MAX_PREPACKED_SHARE * psutil.virtual_memory().available / processes
     fits = sum(layer.weight.nbytes for layer in layers) <= budget
     agrees: dict[tuple[type, torch.Size], bool] = {}

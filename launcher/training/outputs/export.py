@@ -33,6 +33,7 @@ from launcher.training.checkpoints.storage import Tensors
 from launcher.training.model import structure
 from launcher.training.model.adapters import ADAPTER_FILE, add_adapters, peft_key
 from launcher.training.model.source import ModelSource
+from launcher.training.model.weight_names import PEFT_PREFIX, image_text_key
 from launcher.training.outputs.peft_adapter import peft_adapter, replace_weights, unties_head
 from launcher.training.outputs.rounding import RoundingError
 from launcher.training.outputs.transformers4 import add_config_keys, add_tokenizer_keys
@@ -154,12 +155,19 @@ class FullyTunedSource(ModelSource):
 
     reads_from_files = False
 
-    def __init__(self, config: Config, read_trained: TrainedWeights) -> None:
-        super().__init__(config, trained=read_trained.names)
+    def __init__(self, config: Config, read_trained: TrainedWeights, *, with_images: bool = False) -> None:
+        super().__init__(config, with_images=with_images, trained=read_trained.names)
         self._read_trained = read_trained
+        self._saved_names: dict[str, str] = {}  # A run on text alone may have other names than a model with its tower.
+        if with_images:
+            for name in read_trained.names:
+                renamed = image_text_key(PEFT_PREFIX + name, self._loading_model).removeprefix(PEFT_PREFIX)
+                self._saved_names[renamed] = name
 
     def read(self, names: Collection[str], dtype: torch.dtype) -> Tensors:
-        trained = {name: weight.to(dtype) for name, weight in self._read_trained(list(names)).items()}
+        by_saved_name = {self._saved_names.get(name, name): name for name in names}
+        saved = self._read_trained(list(by_saved_name))
+        trained = {by_saved_name[name]: weight.to(dtype) for name, weight in saved.items()}
         return super().read([name for name in names if name not in trained], dtype) | trained
 
 

@@ -18,7 +18,7 @@ _MAX_ATTEMPTS = 4
 
 def _sample(episode: Episode) -> dict[str, Any]:
     prompt = episode.prompt
-    messages = [*prompt.turns, *episode.turns]
+    messages = [*prompt.readable_turns, *episode.turns]
     return {"reference_answer": prompt.ground_truth, **prompt.columns, "id": str(episode.number), "messages": messages}
 
 

@@ -48,8 +48,9 @@ class FunctionReward:
     def _trl_arguments(self, group: Group, state: TrainerState) -> dict[str, Any]:
         as_text = group[0].prompt.is_text and not self._multi_turn
         columns = {name: [value] * len(group) for name, value in group[0].prompt.as_columns().items()}
+        prompts = [each.prompt.readable_turns for each in group]
         return columns | {
-            "prompts": [each.prompt.turns[-1]["content"] if as_text else each.prompt.turns for each in group],
+            "prompts": [turns[-1]["content"] if as_text else turns for turns in prompts],
             "completions": [each.turns[0]["content"] if as_text else each.turns for each in group],
             "completion_ids": [each.completion_ids if each.ids else [] for each in group],
             "trainer_state": SimpleNamespace(**state._asdict()),

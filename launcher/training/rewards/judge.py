@@ -96,7 +96,7 @@ class JudgeClient:
 
     def scores(self, prompts: Sequence[JudgePrompt]) -> list[Score]:
         self._outages = []
-        keys = [stable_hash(prompt) for prompt in prompts]
+        keys = [stable_hash((prompt.system, prompt.user, *prompt.images)) for prompt in prompts]
         new = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in self._cache.scores}
         failures = {}
         with ThreadPoolExecutor(self._concurrency) as pool:

@@ -1,5 +1,7 @@
 """Sends one request to a judge: to an OpenAI-compatible endpoint, or through Bedrock's Converse API."""
 
+import base64
+import io
 import json
 import os
 import time
@@ -11,6 +13,7 @@ from urllib.request import getproxies, proxy_bypass
 import urllib3
 from urllib3 import BaseHTTPResponse
 
+from launcher.data.images.store import load_image
 from launcher.recipe.schema.techniques.judge import BEDROCK, JUDGE_KEY, Judge
 from launcher.recipe.secrets import reveal
 from launcher.support.aws import aws_client
@@ -20,6 +23,7 @@ from launcher.training.rewards.rubric import JudgePrompt
 
 _MAX_REPLY_BYTES = 2**22
 _MAX_REDIRECTS = 10
+_MAX_IMAGE_SIDE = 1536  # Pixels. As a JPEG, that is well within the 3.75 MB that Bedrock takes.
 # The parameters that reasoning models reject, each with the word that the error then contains.
 _REJECTION_WORDS = {"max_tokens": "max_completion_tokens", "temperature": "temperature"}
 
@@ -84,6 +88,23 @@ def _post(url: str, payload: dict[str, Any], headers: dict[str, str], timeout: f
         raise RequestFailed(f"no reply from {urlsplit(url).netloc}: {error}") from None
 
 
+def _jpeg(digest: str) -> bytes:
+    """Return a picture as the policy saw it, upright and in RGB, in a format that every API takes."""
+    image = load_image(digest)
+    image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
+    image.info.clear()  # Its metadata is not for the judge.
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=90)
+    return content.getvalue()
+
+
+def _openai_content(prompt: JudgePrompt) -> str | list[dict[str, Any]]:
+    if not prompt.images:
+        return prompt.user
+    urls = (f"data:image/jpeg;base64,{base64.b64encode(_jpeg(digest)).decode()}" for digest in prompt.images)
+    return [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": prompt.user}]
+
+
 def _mark_truncated(text: str, settings: Judge) -> str:
     """Add a last line that cannot be read as a score, because `Score: 1` may be the start of `Score: 10`."""
     return f"{text}\n[cut at {settings.key}.max_tokens]"
@@ -132,7 +153,7 @@ class OpenAiEndpoint(Endpoint):
         limit = "max_completion_tokens" if "max_tokens" in without else "max_tokens"
         payload: dict[str, Any] = {
             "model": self._settings.model,
-            "messages": [{"role": "system", "content": prompt.system}, {"role": "user", "content": prompt.user}],
+            "messages": [{"role": "system", "content": prompt.system}, {"role": "user", "content": _openai_content(prompt)}],
             limit: self._settings.max_tokens,
         }
         if "temperature" not in without:
@@ -168,11 +189,12 @@ class BedrockEndpoint(Endpoint):
         inference: dict[str, float] = {"maxTokens": self._settings.max_tokens}
         if "temperature" not in without:
             inference["temperature"] = temperature
+        images = [{"image": {"format": "jpeg", "source": {"bytes": _jpeg(digest)}}} for digest in prompt.images]
         try:
             reply = self._client.converse(
                 modelId=(self._settings.model or "").removeprefix(BEDROCK),
                 system=[{"text": prompt.system}],
-                messages=[{"role": "user", "content": [{"text": prompt.user}]}],
+                messages=[{"role": "user", "content": [*images, {"text": prompt.user}]}],
                 inferenceConfig=inference,
             )
         except ClientError as error:

@@ -11,6 +11,7 @@ from launcher.recipe.schema import Config
 from launcher.recipe.schema.techniques.judge import Judge
 from launcher.recipe.secrets import hub_token
 from launcher.support.errors import Refusal
+from launcher.support.logs import warn_once
 from launcher.training.generation.episodes import Episode, Group, RewardFailure, Score
 from launcher.training.rewards.base import TrainerState
 
@@ -41,10 +42,13 @@ class ModelReward:
         self._max_tokens = min(filter(None, (positions, self._tokenizer.model_max_length)))
 
     def _tokenize(self, episode: Episode) -> dict[str, torch.Tensor]:
+        if episode.prompt.image_digests:
+            warn_once("The reward model reads only text, so it gets <image> in the place of each picture.")
+        turns = episode.prompt.readable_turns
         if self._tokenizer.chat_template:
-            inputs = self._tokenizer.apply_chat_template([*episode.prompt.turns, *episode.turns], return_tensors="pt")
+            inputs = self._tokenizer.apply_chat_template([*turns, *episode.turns], return_tensors="pt")
         else:
-            prompt = "\n\n".join(turn["content"] for turn in episode.prompt.turns)
+            prompt = "\n\n".join(turn["content"] for turn in turns)
             inputs = self._tokenizer(prompt, episode.turns[-1]["content"], return_tensors="pt")
         conversation = {name: values[0] for name, values in inputs.items()}
         return conversation | {"attention_mask": torch.ones_like(conversation["input_ids"])}

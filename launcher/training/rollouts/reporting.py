@@ -76,7 +76,8 @@ def _sample_row(episode: Episode) -> dict[str, Any]:
     scores = episode.scores.items()
     return {
         "origin": episode.origin,
-        "prompt": episode.prompt.turns,
+        "prompt": episode.prompt.readable_turns,
+        **({"images": paths} if (paths := episode.prompt.image_paths) else {}),
         "completion": episode.turns,
         "truncated": episode.truncated,
         "ground_truth": episode.prompt.ground_truth,

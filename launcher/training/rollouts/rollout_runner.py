@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from launcher.data.tokenization.chat_template import ChatTemplate
-from launcher.data.tokenization.rendering import render_prompt
+from launcher.data.tokenization.rendering import render_prompt_with_images
 from launcher.data.tokenization.reshaping import THOUGHT_CLOSE, THOUGHT_OPEN
 from launcher.training.generation.episodes import Episode, Group, derive_seed
 from launcher.training.generation.generator import Completion, GenerationRequest, SamplingParams
@@ -103,16 +103,18 @@ class RolloutRunner:
         first = group[0]
         for episode in group:
             if episode is not first and episode.prompt is first.prompt:
-                ids = first.ids
+                ids, images = first.ids, first.images
             else:
-                ids = render_prompt(episode.prompt, self.template, self.tools.schemas if self.tools else None)
+                tools = self.tools.schemas if self.tools else None
+                ids, images = render_prompt_with_images(episode.prompt, self.template, tools)
+            episode.image_spans = [(span.digest, span.start, span.stop) for span in images]
             episode.extend(ids, sampled=False)
             if len(ids) >= self.max_length:
                 episode.error = f"With its tools the prompt has {len(ids)} tokens. Raise recipes.data.max_length"
 
     def _request(self, episode: Episode, turn: int) -> GenerationRequest:
         max_tokens = min(self.max_new_tokens, self.max_length - len(episode.ids))
-        return GenerationRequest(tuple(episode.ids), max_tokens, derive_seed(episode.seed, turn))
+        return GenerationRequest(tuple(episode.ids), max_tokens, derive_seed(episode.seed, turn), images=episode.images)
 
     def _decode(self, ids: list[int]) -> str:
         tokenizer = self.template.tokenizer

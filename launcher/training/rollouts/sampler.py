@@ -1,14 +1,17 @@
 """Samples episodes for a step's prompts, with the model's current weights and the generator that the plan chose."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from launcher.data.examples import Dataset, Example, TokenSequence
+from launcher.data.examples import Dataset, Example, TokenSequence, image_table
 from launcher.data.formats.prompts import Prompt
 from launcher.data.tokenization.chat_template import load_template
 from launcher.data.tokenization.tokenizer import TokenizerFiles
+from launcher.planning.vllm_choice import VLLM_TAKES_NO_IMAGES
 from launcher.recipe.schema.techniques.rollouts import RolloutConfig
+from launcher.support.errors import Refusal
 from launcher.training.context import TrainingContext
 from launcher.training.generation.episodes import Episode, Group, derive_seed
 from launcher.training.generation.generator import Generator, SamplingParams
@@ -21,6 +24,8 @@ from launcher.training.rollouts.rollout_runner import RolloutRunner
 def _create_generator(runner: ModelRunner, settings: RolloutConfig, stop_ids: list[int], max_length: int) -> Generator:
     if runner.plan.vllm == "none":
         return ModelGenerator(runner, stop_ids, max_length, settings.rollout_batch_size, settings.gather)
+    if runner.source.with_images:
+        raise Refusal(f"recipes.technique.vllm: {VLLM_TAKES_NO_IMAGES}. Set it to none.")
     from launcher.training.generation.vllm.create import create_generator
 
     return create_generator(runner, settings, stop_ids, max_length)
@@ -50,6 +55,12 @@ class RolloutSampler:
         """Return dummy episodes of the greatest possible length, to probe the memory with."""
         length = self._max_episode_length
         sequence = TokenSequence(np.zeros(length, np.int32), loss_mask=np.arange(length) > 0)
+        prompts = self._context.data.train
+        if len(table := image_table(prompts)):  # It starts with the prompt that has the most image tokens.
+            (prompt,) = prompts[int(np.bincount(table["example"], table["tokens"]).argmax())].sequences
+            sequence.ids[: len(prompt.ids)] = prompt.ids
+            sequence.loss_mask[: len(prompt.ids)] = False
+            sequence = replace(sequence, images=prompt.images)
         return ListDataset([Example((sequence,), "the longest possible episode")] * count)
 
     def _own_groups(self, prompts: Dataset, indices: Sequence[int], step: int, group_size: int) -> dict[int, Group]:

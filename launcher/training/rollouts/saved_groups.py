@@ -9,7 +9,7 @@ from launcher.support.logs import redact_values
 from launcher.training.distributed.serialization import decode, encode
 from launcher.training.generation.episodes import Episode, Group, RewardFailure
 
-_PLAIN_FIELDS = ("number", "origin", "seed", "truncated", "tool_errors", "reward")
+_PLAIN_FIELDS = ("number", "origin", "seed", "truncated", "tool_errors", "reward", "image_spans")
 _ARRAY_FIELDS = {"ids": np.int32, "sampled": np.bool_, "sampler_log_probs": np.float32}
 
 

@@ -85,7 +85,7 @@ class ToolExecutor:
     def _reset_environment(self, episode: Episode, seed: int) -> None:
         """Create the episode's environment, and append its first observation to the prompt's last turn."""
         prompt = episode.prompt
-        columns = prompt.as_columns() | {"prompt": prompt.turns}
+        columns = prompt.as_columns() | {"prompt": prompt.readable_turns}
         sandbox = self.sandbox_of(episode)
         try:
             observation = sandbox.call(Session.reset_environment, episode.number, self._factory, columns, seed)

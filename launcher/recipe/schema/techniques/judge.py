@@ -21,7 +21,7 @@ from launcher.support.resources import COLLECTION
 BEDROCK = "bedrock/"
 JUDGE_KEY = "JUDGE_API_KEY"
 _RUBRICS = COLLECTION / "rubrics"
-_CHAT_KEYS = ("model", "url", "rubric", "max_score", "max_tokens", "concurrency", "timeout_seconds", "retries")
+_CHAT_KEYS = ("model", "url", "rubric", "max_score", "max_tokens", "concurrency", "timeout_seconds", "retries", "send_images")
 
 
 def rubric_path(rubric: str) -> Path:
@@ -75,6 +75,8 @@ class Judge(Section):
     """The judge's weight relative to `rewards`."""
     max_tokens: PositiveInt = 2048
     """The maximum length of the judge's reply, including its reasoning."""
+    send_images: bool = False
+    """Send a prompt's pictures to the judge, whose model must take them. Otherwise it reads `<image>` for each."""
     concurrency: Annotated[PositiveInt, RUNTIME_ONLY] = Field(default=16, le=1024)
     """Concurrent requests over the whole job, but at least one per rank."""
     timeout_seconds: Annotated[float, RUNTIME_ONLY] = Field(default=120.0, gt=0)
