@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from launcher.api.attached_images import Pictures, read_images
+from launcher.data.images.markers import with_markers
 from launcher.backends.local import require_training_packages
 from launcher.runs.folder import RunFolder
 from launcher.support.errors import EXIT_REFUSED, Failure, Refusal
@@ -35,10 +37,13 @@ def run_tool(tool: str, folder: RunFolder, *, capture: bool = False, **options: 
 
 
 def generate(
-    folder: RunFolder, prompt: str | None, max_new_tokens: int, temperature: float, base: bool, *, capture: bool
+    folder: RunFolder, prompt: str | None, max_new_tokens: int, temperature: float, base: bool, *, capture: bool, images: Pictures = ()
 ) -> str:
-    """Answer `prompt`, or else each line of standard input."""
+    """Answer `prompt`, or else each line of standard input. Each gets all of `images`."""
     if max_new_tokens < 1 or not temperature >= 0:
         raise Refusal("--max-new-tokens must be at least 1, and --temperature at least 0.")
     options = {"prompt": prompt, "max_new_tokens": max_new_tokens, "temperature": temperature, "base": base}
-    return run_tool("generate", folder, capture=capture, **options).removesuffix("\n")
+    digests = read_images(folder, images)
+    if prompt is not None:
+        with_markers(prompt, digests)  # It refuses a wrong count before the model is loaded.
+    return run_tool("generate", folder, capture=capture, images=digests, **options).removesuffix("\n")

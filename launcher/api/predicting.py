@@ -1,5 +1,6 @@
 """Batch inference: add a run's answers to the records of a file."""
 
+import json
 import logging
 from collections.abc import Callable
 from contextlib import closing
@@ -10,6 +11,7 @@ from typing import Any
 from launcher.api.model_process import ModelProcess
 from launcher.data.files.csv_reader import normalize_name
 from launcher.data.files.writers import require_writable, write_records
+from launcher.data.images.markers import MARKER
 from launcher.data.prediction_inputs import InputRow, list_inputs, read_inputs
 from launcher.recipe.schema import Config
 from launcher.runs.inference import Answer, ModelInput, Request, Sampling
@@ -29,7 +31,9 @@ def _model_inputs(rows: list[InputRow]) -> list[ModelInput]:
             inputs.append(ModelInput(row.prompt, number))
         elif row.prompt:
             inputs.append(ModelInput(row.prompt.turns, number, row.prompt.tools, row.prompt.template_kwargs))
-    return sorted(inputs, key=lambda each: -len(str(each.content)))
+    pictures = {each.number: MARKER.findall(json.dumps(each.content, ensure_ascii=False, default=str)) for each in inputs}
+    # A picture's questions stay together, so that they share its tokens.
+    return sorted(inputs, key=lambda each: (-len(pictures[each.number]), pictures[each.number], -len(str(each.content))))
 
 
 def _free_column_name(rows: list[InputRow]) -> str:
@@ -58,6 +62,7 @@ def predict(
     output: Path,
     *,
     column: str | None,
+    image_folder: str | None,
     data_summary: dict[str, Any],
     sampling: Sampling,
     batch_size: int,
@@ -70,7 +75,7 @@ def predict(
     if output.exists() and any(output.samefile(file.fetch()) for file in files):
         raise Refusal(f"{output} is the input, and would be overwritten. Name another file.")
     require_writable(output)
-    rows = read_inputs(config, files, column, data_summary)
+    rows = read_inputs(config, files, column, data_summary, image_folder)
     name = _free_column_name(rows)
     inputs = _model_inputs(rows)
     answers = [Answer(problem="its prompt is empty")] * len(rows)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.api.attached_images import Pictures
 from launcher.api.chat import Chat
 from launcher.api.exporting import export
 from launcher.api.loading import load
@@ -83,7 +84,7 @@ class Run(RunJob):
             logger.warning("%s was trained on raw text, and may not chat. `generate` continues a text.", self.name)
         if system_prompt is None:
             system_prompt = recipe.data.system_prompt or None
-        return Chat(self._load_model(), sampling, system_prompt)
+        return Chat(self._load_model(), sampling, system_prompt, self.folder)
 
     def predict(
         self,
@@ -91,6 +92,7 @@ class Run(RunJob):
         output: str | Path,
         *,
         column: str | None = None,
+        image_folder: str | Path | None = None,
         max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
         temperature: float = 0.0,
         top_p: float = 1.0,
@@ -111,6 +113,7 @@ class Run(RunJob):
             str(data),
             path,
             column=column,
+            image_folder=str(image_folder) if image_folder else None,
             data_summary=read_json(self.folder.outputs().data_file) or {},
             sampling=sampling,
             batch_size=batch_size,
@@ -189,6 +192,6 @@ class Run(RunJob):
         options = ExportOptions(format, dtype, quantization and quantization.lower(), push_to_hub, public, check)
         return export(self.folder, output, step, options)
 
-    def generate(self, prompt: str, *, max_new_tokens: int = 256, temperature: float = 0.0, base: bool = False) -> str:
+    def generate(self, prompt: str, *, max_new_tokens: int = 256, temperature: float = 0.0, base: bool = False, images: Pictures = ()) -> str:
         """Return the model's answer to one prompt. Each call loads the model anew."""
-        return generate(self.folder, prompt, max_new_tokens, temperature, base, capture=True)
+        return generate(self.folder, prompt, max_new_tokens, temperature, base, capture=True, images=images)

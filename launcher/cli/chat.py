@@ -7,8 +7,9 @@ from contextlib import suppress
 from importlib import import_module
 
 from launcher.api import Chat
+from launcher.api.attached_images import read_images
 from launcher.cli.arguments import run_parser
-from launcher.cli.inference_arguments import add_sampling_flags, parse_and_find_run, sampling_flags
+from launcher.cli.inference_arguments import add_image_flag, add_sampling_flags, parse_and_find_run, sampling_flags
 from launcher.support.errors import Refusal
 from launcher.support.text import escape_control_characters, terminal_columns
 
@@ -34,16 +35,26 @@ def _print_wrapped(pieces: Iterable[str], columns: int) -> None:
         sys.stdout.flush()
 
 
-def _take_turn(chat: Chat, text: str) -> None:
+def _take_turn(chat: Chat, text: str, attached: list[str]) -> None:
+    """Run a command, or answer a message. That takes the pictures out of `attached`."""
+    command, _, path = text.partition(" ")
+    if command == "/image":
+        if not path.strip():
+            raise Refusal("Name the picture's file, as in /image cat.png.")
+        attached.append(path.strip().strip("'\""))  # A terminal puts quotes around a file that is dropped on it.
+        logger.info("The next message has %d picture(s).", len(attached))
+        return
+    images = attached.copy()
+    attached.clear()
     if text == "/clear":
         chat.clear()
         logger.info("The conversation starts again.")
         return
     try:
         if columns := terminal_columns(sys.stdout):
-            _print_wrapped(chat.stream(text), columns)
+            _print_wrapped(chat.stream(text, images), columns)
         else:
-            for piece in chat.stream(text):
+            for piece in chat.stream(text, images):
                 print(piece, end="", flush=True)
     finally:
         print(flush=True)
@@ -51,7 +62,7 @@ def _take_turn(chat: Chat, text: str) -> None:
         logger.warning("The answer was cut off. Raise --max-new-tokens.")
 
 
-def _converse(chat: Chat) -> None:
+def _converse(chat: Chat, attached: list[str]) -> None:
     with suppress(ImportError):
         import_module("readline")  # It gives `input` line editing and a history.
     logger.info("Type a message. /clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
@@ -65,7 +76,7 @@ def _converse(chat: Chat) -> None:
             return
         try:
             if text:
-                _take_turn(chat, text)
+                _take_turn(chat, text, attached)
         except KeyboardInterrupt:
             logger.info("Stopped. That turn is left out of the conversation.")
         except Refusal as refusal:
@@ -75,13 +86,17 @@ def _converse(chat: Chat) -> None:
 def run(arguments: list[str]) -> None:
     parser = run_parser("chat")
     parser.add_argument("--system", metavar="TEXT", help="a system prompt (default: the one that the run trained with)")
+    add_image_flag(parser, "a picture for the first message, like /image FILE in the chat")
     add_sampling_flags(parser)
     options, found = parse_and_find_run(parser, arguments)
+    read_images(found.folder, options.image)  # A bad one is refused before the model is loaded.
     with found.chat(system_prompt=options.system, **sampling_flags(options)) as chat:
         if sys.stdin.isatty():
-            _converse(chat)
+            if found.folder.outputs().has_images():
+                logger.info("/image FILE attaches a picture to the next message.")
+            _converse(chat, options.image)
             return
         for text in filter(None, map(str.strip, sys.stdin)):
             if text == "/exit":
                 return
-            _take_turn(chat, text)
+            _take_turn(chat, text, options.image)

@@ -16,6 +16,10 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, metavar="N", help="the random seed, for a temperature above 0")
 
 
+def add_image_flag(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help=f"{what}; repeat it for several")
+
+
 def sampling_flags(options: argparse.Namespace) -> dict[str, Any]:
     values = {name: getattr(options, name) for name in ("max_new_tokens", "temperature", "top_p", "seed")}
     return {name: value for name, value in values.items() if value is not None}

@@ -17,6 +17,8 @@ def run(arguments: list[str]) -> None:
     output_help = "a .jsonl, .json, .csv, .tsv or .parquet file, for the records with a new column, prediction"
     parser.add_argument("--output", "-o", required=True, metavar="FILE", help=output_help)
     parser.add_argument("--column", metavar="NAME", help="the prompts' column (default: as in training)")
+    folder_help = "where the pictures' relative paths start (default: as in training, or at FILE's folder)"
+    parser.add_argument("--image-folder", metavar="DIR", help=folder_help)
     parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="answers at a time (default: 32)")
     add_sampling_flags(parser)
     options, found = parse_and_find_run(parser, arguments)
@@ -35,6 +37,7 @@ def run(arguments: list[str]) -> None:
             options.data,
             options.output,
             column=options.column,
+            image_folder=options.image_folder,
             batch_size=options.batch_size,
             on_progress=show if bar else None,
             **sampling_flags(options),

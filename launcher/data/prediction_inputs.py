@@ -1,7 +1,8 @@
 """Read a file for batch inference: each record as it is, with the prompt in it."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from launcher.data.files.csv_reader import normalize_name
@@ -16,11 +17,14 @@ from launcher.data.formats.columns import (
     RecordFormat,
     detect_prompt_format,
     mapped_columns,
+    mapped_image_column,
 )
 from launcher.data.formats.conversations import parse_conversation
 from launcher.data.formats.converters import convert
 from launcher.data.formats.parts import parse_text
 from launcher.data.formats.prompts import Prompt, parse_prompt
+from launcher.data.formats.record_images import RecordImages
+from launcher.data.images.sources import ImageReader, ImageSettings, ImageSource
 from launcher.data.formats.stats import DataStats
 from launcher.data.formats.values import Fields, normalize_keys, parse_scalar
 from launcher.recipe.schema import Config
@@ -80,8 +84,11 @@ def _is_readable(part: str, name: str, value: Any) -> bool:
 class _PromptFinder:
     """Finds the prompt in a record: in the column that the user names, or in the run's, or by the usual names."""
 
-    def __init__(self, config: Config, column: str | None, data_summary: dict[str, Any]) -> None:
+    def __init__(self, config: Config, column: str | None, data_summary: dict[str, Any], images: ImageReader) -> None:
         self._column = column
+        self._images = images
+        self._image_column = mapped_image_column(config.recipes.data.columns)
+        self._takes_images = "images" in data_summary or "images" in (data_summary.get("validation") or {})
         self._system_prompt = config.recipes.data.system_prompt
         self._is_raw_text = config.recipes.technique.data_kind == "text"
         self._mapped = {"prompt": normalize_name(column)} if column else mapped_columns(config.recipes.data.columns)
@@ -140,7 +147,12 @@ class _PromptFinder:
             return prompt
         raise self._no_prompt_error(record)
 
-    def prompts(self, record: dict[str, Any]) -> list[Prompt | str | None]:
+    def _add_image(self, source: ImageSource, data_file: str) -> str:
+        if not self._takes_images:
+            raise BadRecord("the record has a picture, and the run was trained on text alone")
+        return self._images.add(source, data_file)
+
+    def prompts(self, record: dict[str, Any], data_file: str) -> list[Prompt | str | None]:
         """Return the record's prompts. Only a few formats, such as a tree of replies, have more than one."""
         fields = normalize_keys(record)
         if len(fields) < len(record):
@@ -153,15 +165,20 @@ class _PromptFinder:
             return [self._raw_text(record, fields, mapped)]
         if "text" in mapped:
             mapped = {"prompt": mapped["text"]}
-        _, converted = convert(fields, "prompts", mapped)
-        return [self._prompt(record, each, mapped) for each in converted] or [None]
+        images = RecordImages(fields, self._image_column, mapped, partial(self._add_image, data_file=data_file))
+        images.is_optional = not self._takes_images  # A column such as `image` is then only copied to the output.
+        _, converted = convert(images.without_columns(fields), "prompts", mapped)
+        prompts = (self._prompt(record, each, mapped) for each in converted)
+        return [prompt and images.place_in_prompt(prompt) for prompt in prompts] or [None]
 
 
 def read_inputs(
-    config: Config, files: list[DataFile], column: str | None, data_summary: dict[str, Any]
+    config: Config, files: list[DataFile], column: str | None, data_summary: dict[str, Any], image_folder: str | None = None
 ) -> list[InputRow]:
     """Read every record, in order. In a plain text file, each line that is not blank is one."""
-    finder = _PromptFinder(config, column, data_summary)
+    settings = ImageSettings.of(config)
+    images = ImageReader(replace(settings, folder=image_folder or settings.folder))
+    finder = _PromptFinder(config, column, data_summary, images)
     stats = DataStats()
     rows = []
     for file in files:
@@ -173,7 +190,7 @@ def read_inputs(
             origin = file.location(record.line)
             fields = {"text": record.fields["text"].strip("\n")} if source.is_plain_text else record.fields
             try:
-                rows += [InputRow(origin, fields, prompt) for prompt in finder.prompts(fields)]
+                rows += [InputRow(origin, fields, prompt) for prompt in finder.prompts(fields, file.name)]
             except _NoPromptColumn as problem:  # The other records would only repeat it.
                 raise Refusal(*stats.problems, f"{origin}: {problem}.") from None
             except BadRecord as problem:

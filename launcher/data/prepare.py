@@ -133,12 +133,15 @@ def _needs_extension(template: ChatTemplate, config: Config) -> bool:
         return True
 
 
-def load_chat_format(config: Config) -> ChatFormat:
+def load_chat_format(config: Config, *, with_images: bool = False) -> ChatFormat:
     from transformers import AutoTokenizer
 
     files = TokenizerFiles.of(config)
     template = load_template(files)
     tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code)
     add_tokens(tokenizer, files.tokens_to_add)
-    tokenizer.chat_template = template.extended if _needs_extension(template, config) else template.given
+    is_extended = _needs_extension(template, config)
+    tokenizer.chat_template = template.extended if is_extended else template.given
+    if with_images:  # A processor takes only one template.
+        tokenizer.chat_template = template.taking_parts(template.extended if is_extended else template.source)
     return ChatFormat(tokenizer, template.stop_token_ids)

@@ -25,12 +25,17 @@ from launcher.support.logs import redact
 
 logger = logging.getLogger(__name__)
 CARD_FILE = "README.md"
+GGUF_HAS_NO_TOWER = (
+    "The GGUF file holds only the text model, so it takes no pictures. For those, export the merged model and use "
+    "transformers or vLLM."
+)
 _CAUSAL_LM = "AutoModelForCausalLM"
 _SECTIONS = ("technique", "tuning", "training")
 # Beside the numbers of those sections.
 _OTHER_SETTINGS = (
     *("technique.name", "technique.loss", "technique.rewards", "technique.reward_weights", "tuning.method"),
     *("tuning.target_modules", "tuning.modules_to_save", "training.schedule", "data.max_length", "run.seed"),
+    *("tuning.train_vision", "data.image_max_tokens"),
     *("technique.teacher", "technique.divergence"),
     *("model.rope_scaling.rope_type", "model.rope_scaling.factor"),
 )
@@ -88,6 +93,8 @@ def _data(outputs: OutputFolder) -> str:
         return "The run recorded no summary of its data."
     names = ("format", "examples", "tokens", "trained_tokens", "dropped", "truncated")
     rows = [[name.replace("_", " ").capitalize(), summary[name]] for name in names]
+    if summary.get("images"):
+        rows.append(["Distinct pictures", summary["images"]["distinct"]])
     if summary.get("validation"):
         rows.append(["Validation examples", summary["validation"]["examples"]])
     return _table(["Training data", ""], rows)
@@ -112,6 +119,8 @@ def _settings(config: Config) -> str:
         is_number = isinstance(value, int | float) and key.partition(".")[0] in _SECTIONS
         if key == "technique.rewards" and value:
             value = ["AWS Lambda" if reward.startswith("arn:") else without_folders(reward) for reward in value]
+        if key == "tuning.train_vision" and value == "none":
+            continue
         if key == "technique.teacher":
             value = without_folders(value)
         if (is_number or key in _OTHER_SETTINGS) and key not in unused and value not in (None, []):
@@ -147,26 +156,28 @@ def _gguf_usage(config: Config, outputs: OutputFolder, name: str) -> list[str]:
     if variables := saved_template_kwargs(outputs.model_dir) | config.recipes.model.chat_template_kwargs:
         server += ["--chat-template-kwargs", json.dumps(variables)]
     return [
+        *([GGUF_HAS_NO_TOWER] if outputs.has_images() else []),
         "In this folder, serve it with llama.cpp or with Ollama:",
         _code(f"{shlex.join(server)}\n\nollama create my-model\nollama run my-model", "sh"),
     ]
 
 
-def _loading_code(config: Config, folder: Path, location: str, auto_class: str) -> str:
-    """Return the Python that loads `model` and `tokenizer` from `location`, a copy of `folder`."""
+def _loading_code(config: Config, folder: Path, location: str, auto_class: str, with_images: bool = False) -> str:
+    """Return the Python that loads `model`, and `tokenizer` or `processor`, from `location`, a copy of `folder`."""
+    variable, loader = ("processor", "AutoProcessor") if with_images else ("tokenizer", "AutoTokenizer")
     rope = (read_json(folder / BASE_RECORD) or {}).get(BASE_ROPE)
     model = config.recipes.model
     trust = ", trust_remote_code=True" if model.trust_remote_code else ""
     arguments = json.dumps(location) + trust
     if not (folder / ADAPTER_CONFIG).exists():
-        imports = f"from transformers import {auto_class}, AutoTokenizer"
+        imports = f"from transformers import {auto_class}, {loader}"
         loading = f"model = {auto_class}.from_pretrained({arguments})"
     elif auto_class == _CAUSAL_LM and not rope:
         imports = "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
         loading = f"model = AutoPeftModelForCausalLM.from_pretrained({arguments})"
     else:  # PEFT has no Auto class for it, or would load the base without its RoPE scaling.
         classes = f"AutoConfig, {auto_class}" if rope else auto_class
-        imports = f"from peft import PeftModel\nfrom transformers import {classes}, AutoTokenizer"
+        imports = f"from peft import PeftModel\nfrom transformers import {classes}, {loader}"
         is_on_hub = is_hub_model(model.name_or_path)
         base = json.dumps(model.name_or_path if is_on_hub else "path/to/the/base/model")
         revision = f", revision={json.dumps(model.revision)}" if is_on_hub and model.revision else ""
@@ -178,13 +189,20 @@ def _loading_code(config: Config, folder: Path, location: str, auto_class: str) 
             base_arguments += ", config=config"
         loading += f"base = {auto_class}.from_pretrained({base_arguments})\n"
         if model.special_tokens:
-            loading += "base.resize_token_embeddings(max(len(tokenizer), len(base.get_input_embeddings().weight)))\n"
+            tokenizer = "processor.tokenizer" if with_images else "tokenizer"
+            loading += f"base.resize_token_embeddings(max(len({tokenizer}), len(base.get_input_embeddings().weight)))\n"
         loading += f"model = PeftModel.from_pretrained(base, {json.dumps(location)})"
-    return f"{imports}\n\ntokenizer = AutoTokenizer.from_pretrained({arguments})\n{loading}"
+    return f"{imports}\n\n{variable} = {loader}.from_pretrained({arguments})\n{loading}"
 
 
-def _transformers_usage(config: Config, folder: Path, location: str, auto_class: str) -> list[str]:
-    if config.recipes.technique.data_kind == "text":
+def _transformers_usage(config: Config, folder: Path, location: str, auto_class: str, with_images: bool) -> list[str]:
+    if with_images:
+        inputs = (
+            'processor.apply_chat_template(\n    [{"role": "user", "content": [{"type": "image", "path": "picture.png"}, '
+            '{"type": "text", "text": "Describe it."}]}],\n'
+            '    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",\n)'
+        )
+    elif config.recipes.technique.data_kind == "text":
         inputs = 'tokenizer("Once upon a time", return_tensors="pt")'
     else:
         inputs = (
@@ -192,9 +210,9 @@ def _transformers_usage(config: Config, folder: Path, location: str, auto_class:
             'return_dict=True, return_tensors="pt"\n)'
         )
     python = (
-        f"{_loading_code(config, folder, location, auto_class)}\n"
+        f"{_loading_code(config, folder, location, auto_class, with_images)}\n"
         f"inputs = {inputs}\n"
-        "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0]))"
+        f"print({'processor' if with_images else 'tokenizer'}.decode(model.generate(**inputs, max_new_tokens=64)[0]))"
     )
     if (folder / ADAPTER_CONFIG).exists():
         serving = "To serve it over an OpenAI-compatible API, merge it into its base model first:"
@@ -223,7 +241,7 @@ def model_card(
     is_adapter = (folder / ADAPTER_CONFIG).exists()
     metadata = {
         "library_name": "gguf" if gguf else "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if outputs.has_images() and not gguf else "text-generation",
         "tags": [
             "hyperlaunch",
             recipe.technique.name,
@@ -236,7 +254,7 @@ def model_card(
     if gguf:
         usage = _gguf_usage(config, outputs, gguf.name)
     else:
-        usage = _transformers_usage(config, folder, repo or "path/to/this/folder", auto_class)
+        usage = _transformers_usage(config, folder, repo or "path/to/this/folder", auto_class, outputs.has_images())
     system_prompt = saved_system_prompt(outputs.model_dir if gguf else folder) or recipe.data.system_prompt
     if system_prompt and recipe.technique.data_kind != "text":
         usage += ["Its chat template adds this system prompt to a conversation that has none:", _code(system_prompt)]

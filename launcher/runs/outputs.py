@@ -142,6 +142,11 @@ class OutputFolder:
         patterns = ("merged-step-*", "export-adapter", "export-adapter-step-*", "export-gguf", "export-gguf-*")
         return [path for pattern in patterns for path in self.path.glob(pattern)]
 
+    def has_images(self) -> bool:
+        """Tell whether the run's data has pictures. Its model then takes them too."""
+        summary = read_json(self.data_file) or {}
+        return "images" in summary or "images" in (summary.get("validation") or {})
+
     def has_model(self) -> bool:
         return any(self.model_dir.glob("*.safetensors"))
 

@@ -13,7 +13,7 @@ import torch
 from jinja2 import TemplateError
 from transformers.utils.logging import disable_progress_bar
 
-from launcher.data.tokenization.reshaping import link_tool_calls
+from launcher.data.files.limits import BadRecord
 from launcher.planning.model.architectures import architecture_of
 from launcher.recipe.schema.optimizations import Optimization
 from launcher.runs.folder import RunFolder
@@ -31,7 +31,7 @@ from launcher.training.model.optimizations import compiled_only_if, usable
 from launcher.training.model.recurrent.layers import RecurrentLayers
 from launcher.training.model_runner import is_out_of_memory, release_cached_memory
 from launcher.training.outputs.inputs import require_same_base
-from launcher.training.outputs.sample import ExportedModel
+from launcher.training.outputs.sample import EncodedPrompt, ExportedModel
 from launcher.training.rollouts.rollout_runner import with_think_tags
 
 logger = logging.getLogger("launcher.training.inference")
@@ -45,11 +45,12 @@ class AnsweringModel:
         if config.recipes.tuning.uses_adapters:
             require_same_base(config, run.outputs(), with_tokenizer=False)
         torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a graph for each length of transformers' cache.
-        model = ExportedModel(config, folder)
+        model = ExportedModel(config, folder, with_images=run.outputs().has_images())
+        self._model = model
         network = model.network.eval()
         training = config.recipes.training
         self._optimizations = usable(set(Optimization) - set(map(Optimization, training.disabled_optimizations)))
-        self._decoder = Decoder(network, network.device, model.stop_ids, batch_size=1, chunked_prefill=False)
+        self._decoder = Decoder(network, network.device, model.stop_ids, batch_size=1, chunked_prefill=False, image_encoder=model.image_encoder)
         if (
             training.share_prefixes
             and {Optimization.SHARED_PREFIXES, Optimization.VARLEN_ATTENTION} <= self._optimizations
@@ -74,20 +75,16 @@ class AnsweringModel:
     def generating(self) -> Iterator[None]:
         """Get ready to answer. It is entered once, for all requests."""
         prepacks = self._decoder.own_cache and Optimization.PREPACKED_WEIGHTS in self._optimizations
-        weights = prepacked_weights(self._decoder.network) if prepacks else nullcontext()
+        weights = prepacked_weights(self._decoder.network, encoder=self._model.image_encoder) if prepacks else nullcontext()
         with torch.no_grad(), compiled_only_if(False), weights:
             self._decoder = checked(self._decoder)
             yield
 
-    def _encode(self, given: ModelInput) -> list[int]:
+    def _encode(self, given: ModelInput) -> EncodedPrompt:
         if isinstance(given.content, str):
-            return list(self._tokenizer(given.content, verbose=False)["input_ids"])
+            return list(self._tokenizer(given.content, verbose=False)["input_ids"]), ()
         kwargs = self._settings.chat_template_kwargs | given.template_kwargs
-        turns = link_tool_calls(given.content)
-        text = self._tokenizer.apply_chat_template(
-            turns, tools=given.tools or None, add_generation_prompt=True, tokenize=False, **kwargs
-        )
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return self._model.encode_chat(given.content, given.tools, kwargs)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
@@ -111,7 +108,10 @@ class AnsweringModel:
         requests = {}
         for index, given in enumerate(inputs):
             try:
-                ids = self._encode(given)
+                ids, images = self._encode(given)
+            except BadRecord as problem:
+                answers[index] = Answer(problem=str(problem))
+                continue
             except TemplateError as error:
                 answers[index] = Answer(problem=f"the chat template cannot render it: {error}")
                 continue
@@ -121,7 +121,7 @@ class AnsweringModel:
                 answers[index] = Answer(problem=problem)
             else:
                 seed = derive_seed(sampling.seed, given.number)
-                requests[index] = GenerationRequest(tuple(ids), max_tokens, seed, should_stop)
+                requests[index] = GenerationRequest(tuple(ids), max_tokens, seed, should_stop, images)
         completions = self._generate(list(requests.values()), SamplingParams(sampling.temperature, sampling.top_p))
         for index, ids in zip(requests, completions, strict=True):
             truncated = ids[-1] not in self._decoder.stop_ids

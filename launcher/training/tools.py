@@ -4,10 +4,12 @@ import json
 import logging
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.data.examples import ImageSpan
+from launcher.data.images.markers import with_markers
 from launcher.runs.export_options import ExportOptions
 from launcher.runs.folder import RunFolder
 from launcher.support.errors import EXIT_FAILED, EXIT_REFUSED, Failure, Refusal, wants_traceback
@@ -19,26 +21,25 @@ from launcher.training.outputs.sample import ExportedModel
 logger = logging.getLogger("launcher.training.tools")
 
 
-def generate(folder: RunFolder, prompt: str | None, max_new_tokens: int, temperature: float, base: bool) -> None:
-    """Answer `prompt`, or else each line of standard input."""
+def generate(folder: RunFolder, prompt: str | None, max_new_tokens: int, temperature: float, base: bool, images: Sequence[str] = ()) -> None:
+    """Answer `prompt`, or else each line of standard input. `images` are the digests of each one's pictures."""
     config = folder.config()
     if base:
         require_same_base(config, folder.outputs(), with_tokenizer=False)
     with trained_model(folder, None, training_dtype(folder), beside=folder.outputs().model_dir) as (trained, _):
-        model = ExportedModel(config, trained, tuned=not base)
+        model = ExportedModel(config, trained, tuned=not base, with_images=folder.outputs().has_images())
     system_prompt = config.recipes.data.system_prompt
     system = [{"role": "system", "content": system_prompt}] if system_prompt else []
     if prompt is None and sys.stdin.isatty():
         logger.info("Type a prompt and press Enter. Ctrl-D ends.")
     for text in [prompt] if prompt is not None else filter(None, map(str.strip, sys.stdin)):
+        spans: tuple[ImageSpan, ...] = ()
         if config.recipes.technique.data_kind == "text":
             ids = model.tokenizer(text)["input_ids"]
         else:
-            messages = [*system, {"role": "user", "content": text}]
-            options = {"add_generation_prompt": True, "return_dict": True, **config.recipes.model.chat_template_kwargs}
-            encoded = model.tokenizer.apply_chat_template(messages, **options)
-            ids = encoded["input_ids"]
-        sys.stdout.write(model.generate(ids, max_new_tokens, temperature) + "\n")
+            messages: list[Any] = [*system, {"role": "user", "content": with_markers(text, images)}]
+            ids, spans = model.encode_chat(messages, [], config.recipes.model.chat_template_kwargs)
+        sys.stdout.write(model.generate(ids, max_new_tokens, temperature, spans) + "\n")
         sys.stdout.flush()
 
 

@@ -150,6 +150,21 @@ class ChatTemplate:
             return False
         return self.images.token is not None and self.images.token in text
 
+    def taking_parts(self, source: str) -> str:
+        """Make `self.source` or `self.extended` render a processor's image parts as `render` renders pictures."""
+        is_extended = source != self.source
+        if self.has_images and not is_extended:
+            return source
+        processor = self.images.processor
+        values = {
+            "ALWAYS": not self.has_images,
+            "WITH_SYSTEM": is_extended and not self.has_system,
+            "WITH_TOOLS": is_extended and not self.has_tools,
+            "IMAGE_TEXT": processor.image_token.join(processor.around),
+        }
+        conversion = (_JINJA / "parts_as_text.jinja").read_text()
+        return re.sub("|".join(values), lambda name: json.dumps(values[name[0]]), conversion) + source
+
     def _render(
         self,
         turns: list[Any],

@@ -52,9 +52,16 @@ class ExportCheck:
         self._variables = saved_template_kwargs(trained) | config.recipes.model.chat_template_kwargs
         self._prompt_ids = self._tokenize(tokenizer, system, self._variables)
         samples = (read_json(outputs.data_file) or {}).get("samples", [])
+        samples = [sample for sample in samples if "images" not in sample]  # Their text is not what the model saw.
         from_data = [tokenizer.encode(self._prompt_of(sample), add_special_tokens=False) for sample in samples]
         length = max(1, min(_MAX_TOKENS, config.recipes.data.max_length) - _ANSWER_TOKENS)
         self._inputs = [ids[-length:] for ids in (*self._prompt_ids, *from_data) if ids]
+        self._with_images = outputs.has_images()
+        self._image_check = None
+        if self._with_images:
+            from launcher.training.outputs.image_check import ImageCheck  # It imports Pillow.
+
+            self._image_check = ImageCheck(self._source(trained), tokenizer, self._variables, system)
 
     @staticmethod
     def _prompt_of(sample: dict[str, Any]) -> str:
@@ -71,8 +78,8 @@ class ExportCheck:
 
     def _source(self, folder: Path) -> ModelSource:
         if (folder / ADAPTER_CONFIG).exists():
-            return ModelSource(self._config, folder)
-        return saved_model_source(self._config, folder)
+            return ModelSource(self._config, folder, with_images=self._with_images)
+        return saved_model_source(self._config, folder, with_images=self._with_images)
 
     def _can_run(self) -> bool:
         """Tell whether the trained model can run here. If not, say that only the tokens were compared."""
@@ -87,32 +94,48 @@ class ExportCheck:
         logger.warning("Only the export's prompt tokens were checked, and not its weights: %s.", reason)
         return False
 
-    def _logits(self, folder: Path, sequences: list[list[int]]) -> list[torch.Tensor]:
-        """Return the logits at the last positions of each sequence, from plain transformers and PEFT."""
+    def _logits(self, folder: Path, sequences: list[list[int]], *, with_picture: bool = False) -> list[torch.Tensor]:
+        """Return the logits at the last positions of each sequence, from plain transformers and PEFT.
+
+        Those of the prompt with a picture come last, if they are asked for and the model takes pictures.
+        """
         is_adapter = (folder / ADAPTER_CONFIG).exists()
         model = self._source(folder).load_pretrained(torch.float32, torch.device("cpu"))
         if is_adapter:
             model = PeftModel.from_pretrained(model, folder, torch_device="cpu")
         with torch.no_grad():
             outputs = (model(input_ids=torch.tensor([ids]), use_cache=False) for ids in sequences)
-            return [output.logits[0, -_COMPARED_POSITIONS:].clone() for output in outputs]
+            logits = [output.logits[0, -_COMPARED_POSITIONS:].clone() for output in outputs]
+            if with_picture and self._image_check:
+                logits.append(self._image_check.logits(model.get_base_model() if is_adapter else model))
+        return logits
 
     def in_transformers(self, exported: Path, dtype: str) -> None:
         """Check a model or an adapter. It gets no system prompt and no template variables, so it must bring its own."""
-        if self._tokenize(self._tokenizer(exported), [], {}) != self._prompt_ids:
+        tokenizer = self._tokenizer(exported)
+        if self._tokenize(tokenizer, [], {}) != self._prompt_ids:
             raise _failure("its prompts have other tokens")
+        if self._image_check and (problem := self._image_check.processor_problem(exported, tokenizer)):
+            raise _failure(problem)
         if not self._can_run():
             return
-        expected, actual = (torch.cat(self._logits(folder, self._inputs)) for folder in (self._trained, exported))
+        by_prompt = [self._logits(folder, self._inputs, with_picture=True) for folder in (self._trained, exported)]
+        expected, actual = map(torch.cat, by_prompt)
         if not expected.isfinite().all():
             logger.warning("The trained model's own logits are not finite, so the export's were not checked.")
             return
-        error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)).median())
+        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)
+        error = float(errors.median())
+        if self._image_check:  # By itself, or the text's positions would outvote it.
+            error = float(errors.median().maximum(errors[-len(by_prompt[0][-1]) :].median()))
         if not math.isfinite(error):
             raise _failure(f"its logits are not finite. The weights may not fit in {dtype}")
         if error > _MAX_ERROR[dtype]:
             raise _failure(f"its logits are off by {error:.2%}, where {dtype} allows {_MAX_ERROR[dtype]:.1%}")
-        logger.info("Checked: the trained model's prompt tokens, and its logits within %.2f%%.", max(100 * error, 0.01))
+        also = ", with a picture too" if self._image_check else ""
+        logger.info(
+            "Checked: the trained model's prompt tokens, and its logits within %.2f%%%s.", max(100 * error, 0.01), also
+        )
 
     def _compare_prompts(self, post: llama_cpp.Post) -> None:
         bodies = [{"messages": chat, "chat_template_kwargs": self._variables} for chat in self._chats]

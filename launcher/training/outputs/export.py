@@ -13,7 +13,7 @@ import torch
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.data.model.adapter import system_prompt_of, template_kwargs_of, write_base_record
@@ -35,12 +35,12 @@ from launcher.training.model.adapters import ADAPTER_FILE, add_adapters, peft_ke
 from launcher.training.model.source import ModelSource
 from launcher.training.model.weight_names import PEFT_PREFIX, image_text_key
 from launcher.training.outputs.peft_adapter import peft_adapter, replace_weights, unties_head
+from launcher.training.outputs.processor_files import copy_processor_files, write_processor_files
 from launcher.training.outputs.rounding import RoundingError
 from launcher.training.outputs.transformers4 import add_config_keys, add_tokenizer_keys
 
 logger = logging.getLogger(__name__)
 _SHARD_BYTES = 2**31
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def _save_tokenizer(config: Config, tokenizer: Any, folder: Path) -> None:
@@ -57,9 +57,9 @@ def _save_tokenizer(config: Config, tokenizer: Any, folder: Path) -> None:
     add_tokenizer_keys(tokenizer, folder)
 
 
-def _write_tokenizer_files(config: Config, source: ModelSource, folder: Path) -> None:
+def _write_tokenizer_files(config: Config, source: ModelSource, folder: Path, with_images: bool) -> None:
     """Write the tokenizer with the chat template of training, and a generation config with its stop tokens."""
-    chat = load_chat_format(config)
+    chat = load_chat_format(config, with_images=with_images)
     _save_tokenizer(config, chat.tokenizer, folder)
     generation = source.generation_config()
     generation.eos_token_id = source.stop_token_ids(chat.stop_token_ids)
@@ -72,6 +72,7 @@ def _copy_tokenizer_files(config: Config, saved: Path, folder: Path) -> None:
     trust = config.recipes.model.trust_remote_code
     _save_tokenizer(config, AutoTokenizer.from_pretrained(saved, trust_remote_code=trust), folder)
     shutil.copyfile(saved / "generation_config.json", folder / "generation_config.json")
+    copy_processor_files(saved, folder)
 
 
 def _save_weights(tensors: Tensors, path: Path) -> None:
@@ -111,11 +112,11 @@ def _write_shards(blocks: Iterator[Tensors], folder: Path) -> None:
 
 
 def _write_full_model(
-    config: Config, source: ModelSource, blocks: Iterator[Tensors], dtype: torch.dtype, to: Path, trained: Path | None
+    config: Config, source: ModelSource, blocks: Iterator[Tensors], dtype: torch.dtype, to: Path, trained: Path | None, with_images: bool = False
 ) -> None:
     """Write a transformers model, with its tensors under the keys that the base model's files use.
 
-    The tokenizer comes from the folder `trained`, or else from the base model.
+    The tokenizer and the processor come from the folder `trained`, or else from the base model.
     """
     model = source.meta_model(dtype)
     multimodal_keys = source.multimodal_key_map()
@@ -139,15 +140,14 @@ def _write_full_model(
         model_config.dtype = model_config.get_text_config().dtype = dtype
         model_config.save_pretrained(folder)
         add_config_keys(model_config, folder)
-        for name in _PROCESSOR_FILES:
-            if model_config.sub_configs and (path := source.file(name)):
-                shutil.copyfile(path, folder / name)
+        if model_config.sub_configs:
+            write_processor_files(source, folder, with_images=with_images)
         if sentencepiece_model := source.file("tokenizer.model"):  # llama.cpp's converter reads it.
             shutil.copyfile(sentencepiece_model, folder / "tokenizer.model")
         if trained:
             _copy_tokenizer_files(config, trained, folder)
         else:
-            _write_tokenizer_files(config, source, folder)
+            _write_tokenizer_files(config, source, folder, with_images)
 
 
 class FullyTunedSource(ModelSource):
@@ -228,11 +228,11 @@ def _merged_blocks(source: ModelSource, network: Any, adapter: Path, dtype: torc
     rounding.warn_if_large()
 
 
-def write_tuned_model(config: Config, read_trained: TrainedWeights, dtype: torch.dtype, to: Path) -> None:
-    """Write a PEFT adapter or, after full fine-tuning, a transformers model."""
+def write_tuned_model(config: Config, read_trained: TrainedWeights, dtype: torch.dtype, to: Path, *, with_images: bool = False) -> None:
+    """Write a PEFT adapter or, after full fine-tuning, a transformers model. `with_images` adds its processor."""
     if not config.recipes.tuning.uses_adapters:
         tuned = FullyTunedSource(config, read_trained)
-        _write_full_model(config, tuned, _read_blocks(tuned), dtype, to, trained=None)
+        _write_full_model(config, tuned, _read_blocks(tuned), dtype, to, trained=None, with_images=with_images)
         return
     source = ModelSource(config, trained=read_trained.names)
     adapter_config, tensors = peft_adapter(source, config.recipes.tuning, read_trained)
@@ -243,7 +243,9 @@ def write_tuned_model(config: Config, read_trained: TrainedWeights, dtype: torch
         adapter_config.save_pretrained(folder)
         _save_weights(tensors, folder / ADAPTER_FILE)
         write_base_record(source.folder, folder, config.recipes.model.special_tokens, source.rope_settings)
-        _write_tokenizer_files(config, source, folder)
+        _write_tokenizer_files(config, source, folder, with_images)
+        if with_images:
+            write_processor_files(source, folder, with_images=True)
 
 
 def write_merged_model(config: Config, adapter: Path, dtype: torch.dtype, to: Path) -> None:
@@ -259,7 +261,7 @@ def write_merged_model(config: Config, adapter: Path, dtype: torch.dtype, to: Pa
     _write_full_model(config, source, blocks, dtype, to, adapter)
 
 
-def saved_model_source(config: Config, folder: Path) -> ModelSource:
+def saved_model_source(config: Config, folder: Path, *, with_images: bool = False) -> ModelSource:
     """Open a full model that this run wrote. It has the rows of the run's added tokens and its RoPE scaling already."""
     as_saved: dict[str, Any] = {
         "name_or_path": str(folder),
@@ -268,7 +270,8 @@ def saved_model_source(config: Config, folder: Path) -> ModelSource:
         "adapter": None,
     }
     model = config.recipes.model.model_copy(update=as_saved)
-    return ModelSource(config.model_copy(update={"recipes": config.recipes.model_copy(update={"model": model})}))
+    saved = config.model_copy(update={"recipes": config.recipes.model_copy(update={"model": model})})
+    return ModelSource(saved, with_images=with_images)
 
 
 def copy_full_model(config: Config, trained: Path, dtype: torch.dtype, to: Path) -> None:
@@ -289,8 +292,10 @@ def copy_adapter(config: Config, adapter: Path, dtype: torch.dtype, to: Path) ->
         _copy_tokenizer_files(config, adapter, folder)
 
 
-def auto_class_name(config: Config, folder: Path) -> str:
+def auto_class_name(config: Config, outputs: OutputFolder, folder: Path) -> str:
     """Return the name of the class that loads the model in this folder, or else the run's base model."""
+    if outputs.has_images():
+        return AutoModelForImageTextToText.__name__
     if (folder / "config.json").exists():
         return str(saved_model_source(config, folder).auto_class.__name__)
     return str(ModelSource(config, trained=tensor_shapes(folder)).auto_class.__name__)
@@ -301,7 +306,7 @@ def write_model_cards(config: Config, outputs: OutputFolder, step: int) -> None:
     merges = config.recipes.exp_manager.merge and config.recipes.tuning.uses_adapters and outputs.merged_dir.is_dir()
     try:
         for folder in [outputs.model_dir, outputs.merged_dir] if merges else [outputs.model_dir]:
-            write_model_card(config, outputs, folder, auto_class_name(config, folder), step=step)
+            write_model_card(config, outputs, folder, auto_class_name(config, outputs, folder), step=step)
     except (OSError, Refusal) as error:  # The training itself has succeeded.
         logger.warning("No model card was written: %s", error)
 
@@ -311,7 +316,8 @@ def write_results(
 ) -> None:
     """Write the model of this step's checkpoint and, if the recipe asks for it, the merged model."""
     (outputs.path / PRIVATE_DIR).mkdir(exist_ok=True)  # It lists our files, which tells our card from the user's.
-    write_tuned_model(config, checkpoints.weight_reader(checkpoints.open(step)), dtype, outputs.model_dir)
+    read = checkpoints.weight_reader(checkpoints.open(step))
+    write_tuned_model(config, read, dtype, outputs.model_dir, with_images=outputs.has_images())
     logger.info("The tuned model is in %s", outputs.model_dir)
     if config.recipes.exp_manager.merge and config.recipes.tuning.uses_adapters:
         try:

@@ -14,7 +14,7 @@ from launcher.recipe.earlier_run import preferred_steps
 from launcher.recipe.schema import Config
 from launcher.runs.export_options import ExportOptions
 from launcher.runs.folder import RunFolder
-from launcher.runs.model_card import CARD_FILE, write_model_card
+from launcher.runs.model_card import CARD_FILE, GGUF_HAS_NO_TOWER, write_model_card
 from launcher.support.errors import Refusal
 from launcher.support.folders import atomic_folder, scratch_folder
 from launcher.training.checkpoints.directory import CheckpointDirectory
@@ -65,7 +65,7 @@ def trained_model(folder: RunFolder, step: int | None, dtype: str, beside: Path)
         with scratch_folder(beside) as scratch:
             try:
                 read = checkpoints.weight_reader(checkpoints.open(candidate))
-                write_tuned_model(config, read, getattr(torch, dtype), scratch / "model")
+                write_tuned_model(config, read, getattr(torch, dtype), scratch / "model", with_images=outputs.has_images())
             except Damaged as damage:
                 logger.warning("Skipping the checkpoint of step %d: %s.", candidate, damage)
                 continue
@@ -110,11 +110,13 @@ def export_model(folder: RunFolder, step: int | None, to: Path, options: ExportO
     outputs = folder.outputs()
     if options.format == "gguf":
         llama_cpp.require_programs(options.quantization)
+        if outputs.has_images():
+            logger.warning(GGUF_HAS_NO_TOWER)
     if options.push_to_hub:
         upload_token(config)
     dtype = options.dtype or _DEFAULT_DTYPES.get(options.format) or training_dtype(folder)
     with trained_model(folder, step, dtype, beside=to) as (trained, saved_step), atomic_folder(to) as new:
-        auto_class = auto_class_name(config, trained)
+        auto_class = auto_class_name(config, outputs, trained)
         check = ExportCheck(config, outputs, trained) if options.check else None
         if options.format == "gguf":
             gguf = _write_gguf(config, trained, folder.path.name, dtype, options.quantization, new)
