@@ -1,21 +1,21 @@
-"""The pictures that a user attaches to a message, in `chat` and `generate`."""
+"""The pictures that a user gives a run's model, in `chat`, `generate` and `predict`."""
 
 import io
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from launcher.data.files.limits import BadRecord
-from launcher.data.images.markers import IMAGE_TAG, image_marker
 from launcher.data.images.sources import ImageReader, ImageSettings, is_local
 from launcher.runs.folder import RunFolder
-from launcher.runs.inference import TRAINED_ON_TEXT
 from launcher.support.errors import Refusal
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_TRAINED_ON_TEXT = "it was trained on text alone, so its vision tower, if it has one, is not loaded"
 Picture: TypeAlias = "str | Path | bytes | Image"
 Pictures: TypeAlias = "Sequence[Picture] | Picture"
 
@@ -37,13 +37,23 @@ def _source(picture: Picture) -> str | bytes:
     return content.getvalue()
 
 
+def image_settings(run: RunFolder, folder: str | Path | None) -> ImageSettings | None:
+    """Return how `predict` finds a file's pictures, or None if the run's model takes none."""
+    if not run.outputs().has_images():
+        if folder:
+            raise Refusal(f"{run.path.name} cannot take a picture: {_TRAINED_ON_TEXT}.")
+        return None
+    settings = ImageSettings.of(run.config())
+    return replace(settings, folder=os.fspath(folder)) if folder else settings
+
+
 def read_images(run: RunFolder, pictures: Pictures) -> list[str]:
     """Put pictures into the cache, and return their digests. A relative path starts at the working directory."""
     listed: list[Any] = list(pictures) if isinstance(pictures, list | tuple) else [pictures]
     if not listed:
         return []
     if not run.outputs().has_images():
-        raise Refusal(f"{run.path.name} cannot take a picture: {TRAINED_ON_TEXT}.")
+        raise Refusal(f"{run.path.name} cannot take a picture: {_TRAINED_ON_TEXT}.")
     reader = ImageReader(ImageSettings(allow_urls=run.config().recipes.data.allow_image_urls))
     try:
         return [reader.add(_source(picture)) for picture in listed]

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Self
 
 from launcher.api.attached_images import Pictures, read_images
+from launcher.api.model_process import ModelProcess
 from launcher.data.images.markers import with_markers
 from launcher.runs.folder import RunFolder
-from launcher.api.model_process import ModelProcess
 from launcher.runs.inference import ModelInput, Request, Sampling
 from launcher.support.errors import Refusal
 
@@ -36,7 +36,7 @@ class Chat:
     def stream(self, text: str, images: Pictures = ()) -> Iterator[str]:
         """Yield the answer in pieces, as it is generated. A turn that is not read to its end is forgotten.
 
-        `images` are paths, files' bytes or Pillow images. They take the places of the text's `<image>` tags, or open it.
+        `images` are paths, files' bytes or Pillow images. They replace the text's `<image>` tags, or open it.
         """
         if not isinstance(text, str) or not text.strip():
             raise Refusal("A message must be a text that is not empty.")

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from launcher.api.attached_images import Pictures, read_images
-from launcher.data.images.markers import with_markers
 from launcher.backends.local import require_training_packages
+from launcher.data.images.markers import with_markers
 from launcher.runs.folder import RunFolder
 from launcher.support.errors import EXIT_REFUSED, Failure, Refusal
 from launcher.support.resources import child_python_path
@@ -37,7 +37,14 @@ def run_tool(tool: str, folder: RunFolder, *, capture: bool = False, **options: 
 
 
 def generate(
-    folder: RunFolder, prompt: str | None, max_new_tokens: int, temperature: float, base: bool, *, capture: bool, images: Pictures = ()
+    folder: RunFolder,
+    prompt: str | None,
+    max_new_tokens: int,
+    temperature: float,
+    base: bool,
+    *,
+    capture: bool,
+    images: Pictures = (),
 ) -> str:
     """Answer `prompt`, or else each line of standard input. Each gets all of `images`."""
     if max_new_tokens < 1 or not temperature >= 0:

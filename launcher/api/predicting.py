@@ -12,6 +12,7 @@ from launcher.api.model_process import ModelProcess
 from launcher.data.files.csv_reader import normalize_name
 from launcher.data.files.writers import require_writable, write_records
 from launcher.data.images.markers import MARKER
+from launcher.data.images.sources import ImageSettings
 from launcher.data.prediction_inputs import InputRow, list_inputs, read_inputs
 from launcher.recipe.schema import Config
 from launcher.runs.inference import Answer, ModelInput, Request, Sampling
@@ -31,9 +32,13 @@ def _model_inputs(rows: list[InputRow]) -> list[ModelInput]:
             inputs.append(ModelInput(row.prompt, number))
         elif row.prompt:
             inputs.append(ModelInput(row.prompt.turns, number, row.prompt.tools, row.prompt.template_kwargs))
-    pictures = {each.number: MARKER.findall(json.dumps(each.content, ensure_ascii=False, default=str)) for each in inputs}
+    pictures = {
+        each.number: MARKER.findall(json.dumps(each.content, ensure_ascii=False, default=str)) for each in inputs
+    }
     # A picture's questions stay together, so that they share its tokens.
-    return sorted(inputs, key=lambda each: (-len(pictures[each.number]), pictures[each.number], -len(str(each.content))))
+    return sorted(
+        inputs, key=lambda each: (-len(pictures[each.number]), pictures[each.number], -len(str(each.content)))
+    )
 
 
 def _free_column_name(rows: list[InputRow]) -> str:
@@ -62,7 +67,7 @@ def predict(
     output: Path,
     *,
     column: str | None,
-    image_folder: str | None,
+    images: ImageSettings | None,
     data_summary: dict[str, Any],
     sampling: Sampling,
     batch_size: int,
@@ -75,7 +80,7 @@ def predict(
     if output.exists() and any(output.samefile(file.fetch()) for file in files):
         raise Refusal(f"{output} is the input, and would be overwritten. Name another file.")
     require_writable(output)
-    rows = read_inputs(config, files, column, data_summary, image_folder)
+    rows = read_inputs(config, files, column, data_summary, images)
     name = _free_column_name(rows)
     inputs = _model_inputs(rows)
     answers = [Answer(problem="its prompt is empty")] * len(rows)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.api.attached_images import Pictures
+from launcher.api.attached_images import Pictures, image_settings
 from launcher.api.chat import Chat
 from launcher.api.exporting import export
 from launcher.api.loading import load
@@ -113,7 +113,7 @@ class Run(RunJob):
             str(data),
             path,
             column=column,
-            image_folder=str(image_folder) if image_folder else None,
+            images=image_settings(self.folder, image_folder),
             data_summary=read_json(self.folder.outputs().data_file) or {},
             sampling=sampling,
             batch_size=batch_size,
@@ -192,6 +192,14 @@ class Run(RunJob):
         options = ExportOptions(format, dtype, quantization and quantization.lower(), push_to_hub, public, check)
         return export(self.folder, output, step, options)
 
-    def generate(self, prompt: str, *, max_new_tokens: int = 256, temperature: float = 0.0, base: bool = False, images: Pictures = ()) -> str:
+    def generate(
+        self,
+        prompt: str,
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        base: bool = False,
+        images: Pictures = (),
+    ) -> str:
         """Return the model's answer to one prompt. Each call loads the model anew."""
         return generate(self.folder, prompt, max_new_tokens, temperature, base, capture=True, images=images)

@@ -17,6 +17,7 @@ from typing import Self
 
 from launcher.api.server_commands import LLAMA_CPP, TRANSFORMERS, ServerProgram
 from launcher.runs.folder import RunFolder
+from launcher.runs.model_card import GGUF_HAS_NO_TOWER
 from launcher.support.errors import Failure, Refusal, refusing_os_errors
 
 logger = logging.getLogger(__name__)
@@ -130,6 +131,8 @@ def serve(
         raise Refusal("The server's own arguments are a list, without --host and --port. Give those to serve itself.")
     model = model and _exported_model(model)
     program = ServerProgram.choose(server, model)
+    if run.outputs().has_images() and program.name == LLAMA_CPP and model:  # An export says so itself.
+        logger.warning(GGUF_HAS_NO_TOWER)
     host, port = _free_address(host or "127.0.0.1", port)
     if not ipaddress.ip_address(host).is_loopback:
         logger.warning("Anyone who can reach %s, port %d, can use the model: we add no authentication.", host, port)

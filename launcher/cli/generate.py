@@ -22,4 +22,12 @@ def run(arguments: list[str]) -> None:
         raise Refusal("This command takes one run, one prompt in quotes, and base_results_dir=DIR.")
     found = Run.find(options.run, list(filter(sets_results_dir, words)), options.config_dir)
     prompt = prompts[0] if prompts else None
-    generate(found.folder, prompt, options.max_new_tokens, options.temperature, options.base, capture=False, images=options.image)
+    generate(
+        found.folder,
+        prompt,
+        options.max_new_tokens,
+        options.temperature,
+        options.base,
+        capture=False,
+        images=options.image,
+    )

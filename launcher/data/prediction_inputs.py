@@ -1,7 +1,7 @@
 """Read a file for batch inference: each record as it is, with the prompt in it."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,9 +24,9 @@ from launcher.data.formats.converters import convert
 from launcher.data.formats.parts import parse_text
 from launcher.data.formats.prompts import Prompt, parse_prompt
 from launcher.data.formats.record_images import RecordImages
-from launcher.data.images.sources import ImageReader, ImageSettings, ImageSource
 from launcher.data.formats.stats import DataStats
 from launcher.data.formats.values import Fields, normalize_keys, parse_scalar
+from launcher.data.images.sources import ImageReader, ImageSettings, ImageSource
 from launcher.recipe.schema import Config
 from launcher.support.errors import Refusal, did_you_mean
 
@@ -84,11 +84,12 @@ def _is_readable(part: str, name: str, value: Any) -> bool:
 class _PromptFinder:
     """Finds the prompt in a record: in the column that the user names, or in the run's, or by the usual names."""
 
-    def __init__(self, config: Config, column: str | None, data_summary: dict[str, Any], images: ImageReader) -> None:
+    def __init__(
+        self, config: Config, column: str | None, data_summary: dict[str, Any], images: ImageSettings | None
+    ) -> None:
         self._column = column
-        self._images = images
+        self._images = ImageReader(images) if images else None
         self._image_column = mapped_image_column(config.recipes.data.columns)
-        self._takes_images = "images" in data_summary or "images" in (data_summary.get("validation") or {})
         self._system_prompt = config.recipes.data.system_prompt
         self._is_raw_text = config.recipes.technique.data_kind == "text"
         self._mapped = {"prompt": normalize_name(column)} if column else mapped_columns(config.recipes.data.columns)
@@ -148,7 +149,7 @@ class _PromptFinder:
         raise self._no_prompt_error(record)
 
     def _add_image(self, source: ImageSource, data_file: str) -> str:
-        if not self._takes_images:
+        if not self._images:
             raise BadRecord("the record has a picture, and the run was trained on text alone")
         return self._images.add(source, data_file)
 
@@ -166,18 +167,23 @@ class _PromptFinder:
         if "text" in mapped:
             mapped = {"prompt": mapped["text"]}
         images = RecordImages(fields, self._image_column, mapped, partial(self._add_image, data_file=data_file))
-        images.is_optional = not self._takes_images  # A column such as `image` is then only copied to the output.
+        images.is_optional = not self._images  # A column such as `image` is then only copied to the output.
         _, converted = convert(images.without_columns(fields), "prompts", mapped)
         prompts = (self._prompt(record, each, mapped) for each in converted)
         return [prompt and images.place_in_prompt(prompt) for prompt in prompts] or [None]
 
 
 def read_inputs(
-    config: Config, files: list[DataFile], column: str | None, data_summary: dict[str, Any], image_folder: str | None = None
+    config: Config,
+    files: list[DataFile],
+    column: str | None,
+    data_summary: dict[str, Any],
+    images: ImageSettings | None = None,
 ) -> list[InputRow]:
-    """Read every record, in order. In a plain text file, each line that is not blank is one."""
-    settings = ImageSettings.of(config)
-    images = ImageReader(replace(settings, folder=image_folder or settings.folder))
+    """Read every record, in order. In a plain text file, each line that is not blank is one.
+
+    `images` is None for a model that takes no pictures.
+    """
     finder = _PromptFinder(config, column, data_summary, images)
     stats = DataStats()
     rows = []

@@ -20,12 +20,15 @@ _PREFIX = "recipes.technique."
 _MIN_SPEEDUP = 1.2
 _MIN_SAVED_SECONDS = 1800
 _STEPS_IF_UNKNOWN = 100
+VLLM_TAKES_NO_IMAGES = "only the built-in generator takes pictures"
 
 
 def unsupported_model(shape: ModelShape) -> str | None:
     """Return why vLLM cannot generate with this model, or None if it can."""
     if not shape.vllm:
         return "vLLM does not have this architecture"
+    if shape.frozen_vision_parameters or shape.trainable_vision_parameters:
+        return VLLM_TAKES_NO_IMAGES
     if shape.quantization:
         return f"weights that came in {shape.quantization.method} cannot be sent to vLLM"
     return None

@@ -13,7 +13,6 @@ from typing import Any
 from launcher.support.errors import Refusal
 
 DEFAULT_MAX_NEW_TOKENS = 512
-TRAINED_ON_TEXT = "it was trained on text alone, so its vision tower, if it has one, is not loaded"
 
 
 @dataclass(frozen=True)

@@ -198,8 +198,8 @@ def _loading_code(config: Config, folder: Path, location: str, auto_class: str, 
 def _transformers_usage(config: Config, folder: Path, location: str, auto_class: str, with_images: bool) -> list[str]:
     if with_images:
         inputs = (
-            'processor.apply_chat_template(\n    [{"role": "user", "content": [{"type": "image", "path": "picture.png"}, '
-            '{"type": "text", "text": "Describe it."}]}],\n'
+            'processor.apply_chat_template(\n    [{"role": "user", "content": ['
+            '{"type": "image", "path": "picture.png"}, {"type": "text", "text": "Describe it."}]}],\n'
             '    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",\n)'
         )
     elif config.recipes.technique.data_kind == "text":

@@ -47,6 +47,7 @@ class RunState:
     last_step: int | None = None  # Set once training is complete. It is below `total_steps` after an early stop.
     model_step: int | None = None  # Set once training is complete: the step that model/ is written from.
     stop_reason: str | None = None  # Why training ended before `total_steps`.
+    has_images: bool = False  # Whether the training or the validation data has pictures.
 
     @property
     def step_of_model(self) -> int | None:
@@ -144,8 +145,8 @@ class OutputFolder:
 
     def has_images(self) -> bool:
         """Tell whether the run's data has pictures. Its model then takes them too."""
-        summary = read_json(self.data_file) or {}
-        return "images" in summary or "images" in (summary.get("validation") or {})
+        run_state = self.read_state()
+        return bool(run_state and run_state.has_images)
 
     def has_model(self) -> bool:
         return any(self.model_dir.glob("*.safetensors"))

@@ -50,7 +50,14 @@ class AnsweringModel:
         network = model.network.eval()
         training = config.recipes.training
         self._optimizations = usable(set(Optimization) - set(map(Optimization, training.disabled_optimizations)))
-        self._decoder = Decoder(network, network.device, model.stop_ids, batch_size=1, chunked_prefill=False, image_encoder=model.image_encoder)
+        self._decoder = Decoder(
+            network,
+            network.device,
+            model.stop_ids,
+            batch_size=1,
+            chunked_prefill=False,
+            image_encoder=model.image_encoder,
+        )
         if (
             training.share_prefixes
             and {Optimization.SHARED_PREFIXES, Optimization.VARLEN_ATTENTION} <= self._optimizations
@@ -75,7 +82,9 @@ class AnsweringModel:
     def generating(self) -> Iterator[None]:
         """Get ready to answer. It is entered once, for all requests."""
         prepacks = self._decoder.own_cache and Optimization.PREPACKED_WEIGHTS in self._optimizations
-        weights = prepacked_weights(self._decoder.network, encoder=self._model.image_encoder) if prepacks else nullcontext()
+        weights = (
+            prepacked_weights(self._decoder.network, encoder=self._model.image_encoder) if prepacks else nullcontext()
+        )
         with torch.no_grad(), compiled_only_if(False), weights:
             self._decoder = checked(self._decoder)
             yield

@@ -21,7 +21,14 @@ from launcher.training.outputs.sample import ExportedModel
 logger = logging.getLogger("launcher.training.tools")
 
 
-def generate(folder: RunFolder, prompt: str | None, max_new_tokens: int, temperature: float, base: bool, images: Sequence[str] = ()) -> None:
+def generate(
+    folder: RunFolder,
+    prompt: str | None,
+    max_new_tokens: int,
+    temperature: float,
+    base: bool,
+    images: Sequence[str] = (),
+) -> None:
     """Answer `prompt`, or else each line of standard input. `images` are the digests of each one's pictures."""
     config = folder.config()
     if base:

@@ -122,6 +122,11 @@ def plan_deployment(
     region = session.region_name if session else options.region or training.region or configured_region()
     serving = target.plan(config, model_config_of(folder, config), options, region)
     warnings = [*serving.warnings, *_model_warnings(model, options)]
+    if folder.outputs().has_images():
+        warnings.append(
+            "The model is deployed with its vision tower and its processor, but the instance is sized for text, and "
+            "no request with a picture is tried. Send one before you rely on it."
+        )
     role = _role(options, training, session, warnings)
     account = client(session, "sts").get_caller_identity()["Account"] if session else UNKNOWN_ACCOUNT
     in_job_region = region == training.region  # A bucket and a VPC belong to one region.

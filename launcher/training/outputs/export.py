@@ -112,7 +112,13 @@ def _write_shards(blocks: Iterator[Tensors], folder: Path) -> None:
 
 
 def _write_full_model(
-    config: Config, source: ModelSource, blocks: Iterator[Tensors], dtype: torch.dtype, to: Path, trained: Path | None, with_images: bool = False
+    config: Config,
+    source: ModelSource,
+    blocks: Iterator[Tensors],
+    dtype: torch.dtype,
+    to: Path,
+    trained: Path | None,
+    with_images: bool = False,
 ) -> None:
     """Write a transformers model, with its tensors under the keys that the base model's files use.
 
@@ -228,7 +234,9 @@ def _merged_blocks(source: ModelSource, network: Any, adapter: Path, dtype: torc
     rounding.warn_if_large()
 
 
-def write_tuned_model(config: Config, read_trained: TrainedWeights, dtype: torch.dtype, to: Path, *, with_images: bool = False) -> None:
+def write_tuned_model(
+    config: Config, read_trained: TrainedWeights, dtype: torch.dtype, to: Path, *, with_images: bool = False
+) -> None:
     """Write a PEFT adapter or, after full fine-tuning, a transformers model. `with_images` adds its processor."""
     if not config.recipes.tuning.uses_adapters:
         tuned = FullyTunedSource(config, read_trained)

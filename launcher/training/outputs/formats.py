@@ -65,7 +65,9 @@ def trained_model(folder: RunFolder, step: int | None, dtype: str, beside: Path)
         with scratch_folder(beside) as scratch:
             try:
                 read = checkpoints.weight_reader(checkpoints.open(candidate))
-                write_tuned_model(config, read, getattr(torch, dtype), scratch / "model", with_images=outputs.has_images())
+                write_tuned_model(
+                    config, read, getattr(torch, dtype), scratch / "model", with_images=outputs.has_images()
+                )
             except Damaged as damage:
                 logger.warning("Skipping the checkpoint of step %d: %s.", candidate, damage)
                 continue

@@ -32,7 +32,7 @@ def _add_picture() -> str:
 
 
 class ImageCheck:
-    """One question about a drawn picture, tokenized as in training. `source` and `tokenizer` are the trained model's."""
+    """One question about a drawn picture, tokenized as in training. The arguments are the trained model's."""
 
     def __init__(self, source: ModelSource, tokenizer: Any, variables: dict[str, Any], system: list[Any]) -> None:
         self._files = source.tokenizer_files()
@@ -45,7 +45,7 @@ class ImageCheck:
         self._sequence = TokenSequence(np.array(ids, np.int32), np.zeros(len(ids), np.bool_), images)
 
     def processor_problem(self, exported: Path, tokenizer: Any) -> str | None:
-        """Say how the processor's files in `exported`, with its tokenizer, differ from training. None if they do not."""
+        """Say how the processor in `exported`, with this tokenizer, differs from training. None if it does not."""
         try:
             processor = self._family(exported, self._files.load().ids, None)
         except OSError:

@@ -19,15 +19,15 @@ from launcher.data.tokenization.chat_template import ChatTemplate
 from launcher.data.tokenization.images import ImageTokens
 from launcher.data.tokenization.rendering import render_prompt_with_images
 from launcher.data.tokenization.reshaping import link_tool_calls
-from launcher.recipe.schema.optimizations import Optimization
-from launcher.training.generation.decoding import Decoder
-from launcher.training.generation.generator import GenerationRequest, SamplingParams
-from launcher.training.model.vision.encoder import ImageEncoder
-from launcher.training.outputs.export import saved_model_source
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.optimizations import Optimization
 from launcher.runs.outputs import OutputFolder
 from launcher.support.files import write_json
+from launcher.training.generation.decoding import Decoder
+from launcher.training.generation.generator import GenerationRequest, SamplingParams
 from launcher.training.model.source import ModelSource
+from launcher.training.model.vision.encoder import ImageEncoder
+from launcher.training.outputs.export import saved_model_source
 
 logger = logging.getLogger(__name__)
 _SAMPLE_TOKENS = 48
@@ -71,7 +71,9 @@ class ExportedModel:
         if with_images:  # A full model does not need its base any more.
             files = (source if is_adapter or not tuned else saved_model_source(config, folder)).tokenizer_files()
             self.image_encoder = ImageEncoder(self.network, lambda: files, "none", dtype, device)
-            self.image_encoder.uses_cache = Optimization.IMAGE_CACHE not in config.recipes.training.disabled_optimizations
+            self.image_encoder.uses_cache = (
+                Optimization.IMAGE_CACHE not in config.recipes.training.disabled_optimizations
+            )
             self._template = ChatTemplate(files.load(), self.tokenizer.chat_template, ImageTokens(files))
 
     def encode_chat(self, turns: list[Turn], tools: list[Tool], variables: dict[str, Any]) -> EncodedPrompt:
@@ -97,7 +99,9 @@ class ExportedModel:
     ) -> str:
         if images:
             request = GenerationRequest(tuple(prompt_ids), max_new_tokens, secrets.randbits(32), images=images)
-            return str(self.tokenizer.decode(self._generate_with_images(request, temperature), skip_special_tokens=True))
+            return str(
+                self.tokenizer.decode(self._generate_with_images(request, temperature), skip_special_tokens=True)
+            )
         ids = torch.tensor([prompt_ids], device=self.network.device)
         sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
         try:

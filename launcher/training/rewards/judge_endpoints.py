@@ -153,7 +153,10 @@ class OpenAiEndpoint(Endpoint):
         limit = "max_completion_tokens" if "max_tokens" in without else "max_tokens"
         payload: dict[str, Any] = {
             "model": self._settings.model,
-            "messages": [{"role": "system", "content": prompt.system}, {"role": "user", "content": _openai_content(prompt)}],
+            "messages": [
+                {"role": "system", "content": prompt.system},
+                {"role": "user", "content": _openai_content(prompt)},
+            ],
             limit: self._settings.max_tokens,
         }
         if "temperature" not in without:

@@ -21,7 +21,17 @@ from launcher.support.resources import COLLECTION
 BEDROCK = "bedrock/"
 JUDGE_KEY = "JUDGE_API_KEY"
 _RUBRICS = COLLECTION / "rubrics"
-_CHAT_KEYS = ("model", "url", "rubric", "max_score", "max_tokens", "concurrency", "timeout_seconds", "retries", "send_images")
+_CHAT_KEYS = (
+    "model",
+    "url",
+    "rubric",
+    "max_score",
+    "max_tokens",
+    "concurrency",
+    "timeout_seconds",
+    "retries",
+    "send_images",
+)
 
 
 def rubric_path(rubric: str) -> Path:

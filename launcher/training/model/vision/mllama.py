@@ -80,6 +80,12 @@ class Mllama(VisionFamily):
         tokens = {visible: np.flatnonzero(groups[batch.own_tokens] == number) for visible, number in numbers.items()}
         return {visible: each for visible, each in tokens.items() if len(each)}, follows_image[batch.own_tokens]
 
+    def visible_at_end(self, batch: ImageBatch) -> list[_Visible]:
+        """Return, for each sequence, the rows of the features that its last token and any generated ones attend to."""
+        groups, _ = self._tokens_by_visible_rows(batch)
+        ends = (token_indices[-1] for token_indices, _ in batch.sequences)
+        return [next(visible for visible, tokens in groups.items() if end in tokens) for end in ends]
+
     def _cross_attention_inputs(self, batch: ImageBatch, *, packed: bool) -> dict[str, Any]:
         features = batch.features
         groups, follows_image = self._tokens_by_visible_rows(batch)
