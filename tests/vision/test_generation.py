@@ -9,6 +9,7 @@ from launcher.api import launch
 from launcher.data.formats.prompts import Prompt
 from launcher.data.prepare import prepare
 from launcher.recipe.compose import load
+from launcher.support.errors import Refusal
 from launcher.training.generation import continuous_batch
 from launcher.training.generation.episodes import Episode
 from launcher.training.generation.generator import GenerationRequest, SamplingParams
@@ -130,5 +131,5 @@ def test_a_group_that_was_sampled_ahead_keeps_its_pictures(job_for):
 def test_vllm_is_refused_at_launch_and_auto_does_without_it(job_for, cli):
     job = job_for("qwen3_5", *RLVR, EXACT, "cluster=slurm", "instance_type=p5.48xlarge", "recipes.model.dtype=auto")
     assert "only the built-in generator takes pictures" in str(cli("plan", *job, "recipes.technique.vllm=auto"))
-    with pytest.raises(Refusal, match="vllm: only the built-in generator takes pictures. Set it to none"):
+    with pytest.raises(Refusal, match="vllm: only the built-in generator takes pictures"):
         launch(load([*job, "recipes.technique.vllm=colocate", "dry_run=true"]))

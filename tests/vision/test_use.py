@@ -217,7 +217,7 @@ def test_bad_pictures_are_refused_before_the_model_is_loaded(smol_run, data_file
         with pytest.raises(Refusal, match=message):
             run.generate(prompt, images=images)
     records = write_jsonl(tmp_path / "new.jsonl", [{"prompt": "<image>What?", "images": ["missing.png"]}])
-    with pytest.raises(Refusal, match="new.jsonl.*1.*missing.png: it does not exist"):
+    with pytest.raises(Refusal, match=r"new\.jsonl.*1.*missing\.png: it does not exist"):
         run.predict(records, tmp_path / "out.jsonl")
 
 
@@ -281,8 +281,8 @@ def test_a_judge_gets_the_pictures_only_if_asked(tmp_path, monkeypatch, sends):
         group.append(Episode(0, Prompt(turns, [], {}, None, False), "here", 0, turns=answer))
     contents = []
 
-    def reply(request):
-        contents.append(request.body["messages"][1]["content"])
+    def reply(body, _):
+        contents.append(body["messages"][1]["content"])
         return chat_reply("Score: 5")
 
     with serving(reply) as url:
