@@ -198,6 +198,12 @@ def test_one_rank_runs_out_of_memory_at_any_point(job, undisturbed, tmp_path, st
 
 
 @pytest.mark.full
+def test_compiled_blocks(job, undisturbed, tmp_path):
+    settings = ["tuning=full", "recipes.training.compile=true", *parallelism(2, "fsdp"), CHECKPOINTING]
+    assert_divided(train(tmp_path / "run", [*job, *settings], 2), undisturbed("tuning=full"), 2)
+
+
+@pytest.mark.full
 def test_bfloat16_is_the_same_to_rounding(job, undisturbed, tmp_path):
     settings = ["tuning=full", "recipes.model.dtype=bfloat16", *parallelism(2, "fsdp"), SELF_CHECK]
     run = train(tmp_path / "run", [*job, *settings], 2).succeeded()
