@@ -105,9 +105,8 @@ class Assessment:
         if machines.ranks % self.plan.shard_size:
             yield f"recipes.trainer.shard_size: {self.plan.shard_size} does not divide the {machines.ranks} processes."
         shape = self.job.shape if self.job else None
-        if problem := context_parallel_problem(self.config, shape, machines.ranks, self.plan.context_parallel):
-            yield problem
-        elif problem := elastic_degree_problem(self.config, machines):
+        problem = context_parallel_problem(self.config, shape, machines.ranks, self.plan.context_parallel)
+        if problem := problem or elastic_degree_problem(self.config, machines):
             yield problem
         recipe = self.config.recipes
         uses_fp8 = recipe.training.fp8 and recipe.technique.job_kind == "train"
