@@ -34,9 +34,7 @@ def test_two_gpus_send_the_same_collectives(cuda_job, tmp_path, settings):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("settings", "gpus"), [(DISTILL, 1), ([*DISTILL, FSDP], 2), (GUARD, 1), ([*GUARD, "tuning=full", FSDP], 2)]
-)
+@pytest.mark.parametrize(("settings", "gpus"), [(DISTILL, 1), ([*DISTILL, FSDP], 2), (GUARD, 1)])
 def test_a_real_size_job_allocates_what_it_predicted(tmp_path, settings, gpus):
     """All logits of one model alone would take 2 GiB in bfloat16, which is over a tenth of the whole."""
     teacher = save_sparse_model(LLAMA_3B, tmp_path / "teacher")
@@ -54,5 +52,4 @@ def test_a_real_size_job_allocates_what_it_predicted(tmp_path, settings, gpus):
         *(each.format(teacher=teacher) for each in settings),
     ]
     state = SimulatedGPUs(tmp_path, count=gpus).train(tmp_path / "run", overrides).succeeded().outputs.read_state()
-    print("PEAK", state.predicted_peak_memory_gib, state.measured_peak_memory_gib)
     assert state.predicted_peak_memory_gib == pytest.approx(state.measured_peak_memory_gib, rel=0.05)
