@@ -26,6 +26,7 @@ from launcher.support.errors import Refusal
 Change = dict[str, Any]  # New values, by config key.
 _TUNING = "recipes.tuning.method"
 _MODEL = "recipes.model.name_or_path"
+_TEACHER_IN_4_BITS = "recipes.technique.teacher_load_in_4bit"
 _OPTION_KEYS = {
     "tiled_mlp": "recipes.training.tiled_mlp",
     "activation_offload": "recipes.training.activation_offload",
@@ -45,6 +46,7 @@ _DESCRIPTIONS = {
     "recipes.trainer.context_parallel": "context parallelism",
     "recipes.training.micro_batch_tokens": "smaller micro-batches",
     "recipes.training.optimizer": "8-bit optimizer state",
+    _TEACHER_IN_4_BITS: "the teacher in 4 bits",
     "recipes.technique.rollout_batch_size": "generate fewer sequences at a time",
     "recipes.technique.gather": "generate block by block",
     "recipes.technique.vllm": "generate without vLLM",
@@ -297,7 +299,10 @@ class Advisor:
             return _without_redundant([self._first_that_fits(self._relaxations())])
         required: Change = {_TUNING: "lora"} if job.shape.quantization and self._recipe.tuning.method != "lora" else {}
         has_float32_optimizer = self._recipe.tuning.method == "full" and self._recipe.training.optimizer == "adamw"
+        teacher = self._recipe.technique.compute_profile().teacher
+        can_quantize = teacher and not teacher.load_in_4bit and job.reference and not job.reference.shape.quantization
         kinds: list[Iterable[Change]] = [
+            [{_TEACHER_IN_4_BITS: True}] if can_quantize else [],
             [{"recipes.training.optimizer": "adamw_8bit"}] if has_float32_optimizer else [],
             [{"recipes.technique.vllm": "none"}] if self._start.plan.vllm == "colocate" else [],
             self._shorter_lengths(job.workload),

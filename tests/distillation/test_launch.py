@@ -161,3 +161,12 @@ def test_the_planner_counts_a_frozen_model_in_memory_and_in_time():
     assert planned("recipes.technique.kl_weight=0")[1] == seconds
     in_full = planned("tuning=full", "recipes.technique.kl_weight=1")[0] - planned("tuning=full")[0]
     assert in_full == pytest.approx(8.2 * 2, rel=0.01)
+
+
+def test_a_teacher_that_does_not_fit_is_offered_in_4_bits():
+    recipe = ["recipes=fine-tuning/qwen/qwen3_1_7b_distill", "cluster=slurm", "recipes.training.cpu_offload=false"]
+    planned = plan(
+        load([*recipe, "recipes.technique.teacher=Qwen/Qwen3-14B", "recipes.technique.teacher_load_in_4bit=false"])
+    )
+    assert planned.fits is False
+    assert "recipes.technique.teacher_load_in_4bit=true" in planned.alternatives[0].overrides
