@@ -32,7 +32,7 @@ def _fetch_if_accessible(config: Config, splits: Sequence[str], *, starts_here: 
 
 def _check_teacher(config: Config, data: "DataProfile | None", *, starts_here: bool) -> None:
     if config.recipes.technique.compute_profile().teacher:
-        from launcher.data.model.teacher import check_teacher
+        from launcher.data.teacher import check_teacher
 
         check_teacher(config, has_images=bool(data and data.images), starts_here=starts_here)
 

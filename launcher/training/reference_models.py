@@ -1,11 +1,14 @@
-"""Frozen models that run on each micro-batch beside the one that trains: a teacher, or the model as it started."""
+"""Frozen models that run on each micro-batch beside the one that trains: a teacher, or the model as it started.
+
+Each is a `ReferenceModel`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,19 +29,6 @@ from launcher.training.model.source import ModelSource
 from launcher.training.model.structure import ParameterRef
 from launcher.training.model.wrapper import ModelWrapper
 from launcher.training.model_runner import ModelRunner
-
-
-class ReferenceModel(Protocol):
-    """It is built in `Technique.__init__`, from the model's files alone, so every start of a run has the same one."""
-
-    def prepare(self) -> None:
-        """Get ready for micro-batches. All ranks call it together, before each run of the model runner."""
-
-    def reset(self) -> None:
-        """Make the next `prepare` do all of its work again, as that of a replacement worker will."""
-
-    def running_on(self, batch: MicroBatch) -> AbstractContextManager[HeadOutput]:
-        """Run a forward pass. The LM head's output is valid within the block, where the trained model runs."""
 
 
 def _head_output(model: ModelWrapper, batch: MicroBatch) -> HeadOutput:

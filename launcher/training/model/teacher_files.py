@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from launcher.data.model.teacher import require_compatible_teacher
+from launcher.data.teacher import require_compatible_teacher
 from launcher.recipe.schema import Config
 from launcher.recipe.teacher import naming_the_teacher, teacher_config
 from launcher.training.model.source import ModelSource

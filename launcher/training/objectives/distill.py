@@ -1,7 +1,8 @@
 """The objective of distillation and of SFT's guard: a divergence from a reference model on each micro-batch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
 
 import torch
 
@@ -11,7 +12,19 @@ from launcher.training.model.context_parallel import ShardedHeadOutput
 from launcher.training.model.lm_head import HeadOutput
 from launcher.training.objectives.base import NextTokenLoss, ObjectiveHooks
 from launcher.training.objectives.divergence import DivergenceSettings, divergence_loss
-from launcher.training.reference_models import ReferenceModel
+
+
+class ReferenceModel(Protocol):
+    """It is built in `Technique.__init__`, from the model's files alone, so every start of a run has the same one."""
+
+    def prepare(self) -> None:
+        """Get ready for micro-batches. All ranks call it together, before each run of the model runner."""
+
+    def reset(self) -> None:
+        """Make the next `prepare` do all of its work again, as that of a replacement worker will."""
+
+    def running_on(self, batch: MicroBatch) -> AbstractContextManager[HeadOutput]:
+        """Run a forward pass. The LM head's output is valid within the block, where the trained model runs."""
 
 
 def _own_labels(output: HeadOutput) -> HeadOutput:

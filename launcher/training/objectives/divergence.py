@@ -128,7 +128,7 @@ def divergence_loss(
     sums = torch.zeros(2, device=student.labels.device)
     is_fused = isinstance(student, ChunkedHeadOutput) and student.fused
     loss_of_rows = _fused_loss_of_rows if is_fused else _loss_of_rows
-    constants = (_soft_cap_of(student), _soft_cap_of(teacher), settings)
+    soft_caps = (_soft_cap_of(student), _soft_cap_of(teacher))
 
     def loss_of_chunk(logits: torch.Tensor, chunk: slice, needs_grad: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
         rows = len(logits)
@@ -136,13 +136,13 @@ def divergence_loss(
             rows = math.ceil(rows / _EAGER_PARTS) if logits.is_cuda else _CPU_ROWS
         tensors = (logits, _logits_of(teacher, chunk), student.labels[chunk, None])
         values = []
-        for part in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
-            divergence, cross_entropy, gradient = loss_of_rows(*part, *constants)
+        for own, of_teacher, labels in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
+            divergence, cross_entropy, gradient = loss_of_rows(own, of_teacher, labels, *soft_caps, settings)
             values.append(torch.stack([divergence, cross_entropy]))
             if is_fused:
                 logits = gradient
             else:
-                part[0].copy_(gradient)
+                own.copy_(gradient)
         of_chunk = torch.cat(values, dim=1).sum(dim=1)
         sums.add_(of_chunk)
         loss = settings.weight * of_chunk[0] + settings.cross_entropy_weight * of_chunk[1]

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from launcher.data.examples import Dataset, Example
-from launcher.data.model.teacher import require_same_image_processor
+from launcher.data.teacher import require_same_image_processor
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema.techniques.distill import DistillConfig
 from launcher.recipe.teacher import naming_the_teacher, teacher_config

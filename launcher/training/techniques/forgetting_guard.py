@@ -12,9 +12,9 @@ from launcher.recipe.schema.techniques.sft import SftConfig
 from launcher.recipe.teacher import starting_copy_config
 from launcher.training.context import TrainingContext
 from launcher.training.model_runner import ModelRunner
-from launcher.training.objectives.distill import DistillationLoss
+from launcher.training.objectives.distill import DistillationLoss, ReferenceModel
 from launcher.training.objectives.divergence import DivergenceSettings
-from launcher.training.reference_models import FrozenModel, ReferenceModel, StartingAdapters
+from launcher.training.reference_models import FrozenModel, StartingAdapters
 from launcher.training.techniques.base import Metrics
 
 logger = logging.getLogger(__name__)
