@@ -7,6 +7,7 @@ import json
 
 import pytest
 import torch
+from torch.nn.functional import linear
 from transformers import AutoConfig
 
 from launcher.data.examples import DataProfile
@@ -90,6 +91,8 @@ def _save_config(name, folder):
 
 def _peak(config, plan):
     without_cudnn(0)
+    # Without cuDNN, Qwen's convolution takes a thousand kernels for each patch. It is a matrix product.
+    torch.nn.Conv3d.forward = lambda layer, patches: linear(patches.flatten(1), layer.weight.flatten(1), layer.bias)
     with _fake_mesh(plan, plan.shard_size) as mesh:
         runner = runner_for(config, plan, mesh, WithoutFiles(config, with_images=True))
         optimizer = build_optimizer(runner.model.trainable_parameters(), config.recipes.training, mesh)
@@ -120,5 +123,5 @@ def test_the_planner_covers_the_memory_of_pictures(tmp_path, name, tuning, train
     plan = ExecutionPlan("fsdp" if shards > 1 else "ddp", shards, "bfloat16", tokens, checkpointing, False, 1024)
     measured = SimulatedGPUs(tmp_path).call(_peak, config, plan)
     predicted = sum(MemoryModel(job_profile(config, data), plan, shards, on_gpu=True).peak())
-    print(f"RATIO {name} {tuning} {train_vision}: {predicted / 2**30:.2f} {measured / 2**30:.2f}")
-    assert 0.95 < predicted / measured < 1.5
+    # It allows for twice the average number of pictures in a micro-batch, if they are a small share of the tokens.
+    assert 0.95 < predicted / measured < (2 if name == "mllama" else 1.25)

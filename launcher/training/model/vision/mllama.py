@@ -8,10 +8,12 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from launcher.data.examples import ImageSpan, TokenSequence, prefix_keys
 from launcher.data.prefixes import MIN_PREFIX_TOKENS, TokenIds
@@ -40,6 +42,18 @@ class Mllama(VisionFamily):
     tower_name = "model.vision_model"
     projector_name = "model.multi_modal_projector"
     has_cross_attention = True
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network)
+        for layer in (*self.tower.transformer.layers, *self.tower.global_transformer.layers):
+            layer.forward = partial(self._run_tower_layer, layer)
+
+    def _run_tower_layer(self, layer: Any, *arguments: Any, **options: Any) -> Any:
+        """Checkpoint the tower's layers whenever the text model's are. transformers does not, for this family."""
+        forward = partial(type(layer).forward, layer)
+        if self.network.get_decoder().gradient_checkpointing and torch.is_grad_enabled():
+            return checkpoint(forward, *arguments, use_reentrant=False, **options)
+        return forward(*arguments, **options)
 
     def encode(self, pixel_values: torch.Tensor, inputs: ProcessorOutput) -> torch.Tensor:
         layout = (to_device(inputs[name], pixel_values.device) for name in ("aspect_ratio_ids", "aspect_ratio_mask"))
