@@ -245,6 +245,7 @@ def scaled(read):
 )
 def test_the_self_check_finds_a_fault_with_pictures(job_for, monkeypatch, name, owner, attribute, fault, blamed):
     runner, examples = runner_and_data(job_for(name, "tuning=lora"))
+    assert SelfCheck(runner, examples).run().passed  # This also fills the cache.
     monkeypatch.setattr(owner, attribute, fault)
     assert SelfCheck(runner, examples).run().disabled == (blamed,)
 
