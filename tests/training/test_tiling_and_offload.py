@@ -195,6 +195,19 @@ def test_only_two_inputs_are_on_the_device_and_host_memory_is_reused(tiny_job, t
     assert needed <= offload.host_bytes < needed + activation_offload.OFFLOAD_BLOCK_BYTES
 
 
+def test_memory_that_cannot_be_pinned_is_ordinary_memory(monkeypatch, caplog):
+    empty = torch.empty
+
+    def refusing_to_pin(*size, pin_memory=False, **options):
+        if pin_memory:
+            raise RuntimeError("CUDA error: out of memory")
+        return empty(*size, **options)
+
+    monkeypatch.setattr(torch, "empty", refusing_to_pin)
+    assert [len(piece) for piece in activation_offload._HostMemory(pin=True).take(12_000)] == [5001, 5001, 1998]
+    assert caplog.text.count("No more host memory can be pinned") == 1
+
+
 @pytest.mark.parametrize("failing_call", [2, 3])
 def test_a_retry_after_running_out_of_memory_reuses_the_host_memory(tiny_job, failing_call, caplog):
     """The second call is in the forward pass, and the third in the backward pass, with a prefetch under way."""
