@@ -132,8 +132,13 @@ def accuracy(folder: Path, options: Any) -> None:
 
 def speed(folder: Path, options: Any) -> None:
     """Time every step on both sides, the first too. Ours compute the features, as the cache starts empty."""
-    settings = {"training.learning_rate": LEARNING_RATE, "training.schedule": "constant", "training.warmup_steps": 0}
-    overrides = _overrides(folder, options, **settings, **{"training.shuffle": "false"})
+    settings: dict[str, object] = {
+        "training.learning_rate": LEARNING_RATE,
+        "training.schedule": "constant",
+        "training.warmup_steps": 0,
+    }
+    settings |= {"training.shuffle": "false", "tuning.train_untrained_tokens": "false"}
+    overrides = _overrides(folder, options, **settings)
     started = time.perf_counter()
     run = _train(overrides)
     results = {"Hyperlaunch": (run.metrics(), time.perf_counter() - started)}

@@ -206,6 +206,19 @@ def test_generate_chat_and_predict_read_pictures(smol_run, answer_of, data_file,
     assert rows == records
 
 
+@pytest.mark.full
+def test_transformers_server_takes_a_picture(smol_run, answer_of, data_file):
+    openai = pytest.importorskip("openai")
+    picture = picture_of(data_file, 1)
+    url = f"data:image/png;base64,{base64.b64encode(picture.read_bytes()).decode()}"
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Which?"}]
+    with Run(smol_run.folder).serve(server="transformers", model=smol_run.outputs.merged_dir, port=0) as server:
+        reply = openai.OpenAI(base_url=server.url, api_key="none").chat.completions.create(
+            model=server.model, messages=[{"role": "user", "content": parts}], max_tokens=NEW_TOKENS, temperature=0
+        )
+    assert reply.choices[0].message.content.strip() == answer_of("Which?", picture).strip()
+
+
 def test_bad_pictures_are_refused_before_the_model_is_loaded(smol_run, data_file, tmp_path):
     run = Run(smol_run.folder)
     (broken := tmp_path / "broken.png").write_text("no picture")
