@@ -118,8 +118,8 @@ class AnsweringModel:
         for index, given in enumerate(inputs):
             try:
                 ids, images = self._encode(given)
-            except BadRecord as problem:
-                answers[index] = Answer(problem=str(problem))
+            except BadRecord as error:
+                answers[index] = Answer(problem=str(error))
                 continue
             except TemplateError as error:
                 answers[index] = Answer(problem=f"the chat template cannot render it: {error}")

@@ -39,7 +39,7 @@ class ImageCheck:
         self._processor = load_image_processor(self._files)
         self._family = require_family(json.loads(source.config.to_json_string()), source.name)
         self._digest = _add_picture()
-        turns = [*system, {"role": "user", "content": image_marker(self._digest) + _QUESTION}]
+        turns: list[Any] = [*system, {"role": "user", "content": image_marker(self._digest) + _QUESTION}]
         template = ChatTemplate(self._files.load(), tokenizer.chat_template, ImageTokens(self._files))
         ids, images = render_prompt_with_images(Prompt(turns, [], {}, None, False, variables), template)
         self._sequence = TokenSequence(np.array(ids, np.int32), np.zeros(len(ids), np.bool_), images)
