@@ -77,5 +77,5 @@ class MicroBatch:
         device = self.ids.device
         attention_mask = None if is_token.all() else on_device(is_token, device)
         logit_indices = on_device(np.flatnonzero(predicts_label), device)
-        token_indices = [row * ids.shape[1] + np.arange(length) for row, length in enumerate(lengths)]
+        token_indices = [row * lengths.max() + np.arange(length) for row, length in enumerate(lengths)]
         return PaddedBatch(on_device(ids, device), attention_mask, logit_indices, self.sequences, token_indices)
