@@ -8,15 +8,16 @@ from launcher.api import Refusal, load, plan
 from launcher.data.prepare import prepare
 from tests.distillation.test_loss import plain_divergence
 from tests.inputs.support import edit_json
+from tests.support.helpers import write_jsonl
 from tests.training.harness import train
 from tests.training.marks import full
-from tests.training.vision_models import load_plain_vision, mixed_chats, plain_inputs, save_vision_model, write_records
+from tests.training.vision_models import load_plain_vision, mixed_chats, plain_inputs, save_vision_model
 
 pytestmark = pytest.mark.slow
 
 
 def job_with_pictures(tiny_job, folder, name):
-    data = write_records(folder / "chats.jsonl", mixed_chats(folder))
+    data = write_jsonl(folder / "chats.jsonl", mixed_chats(folder))
     keys = [f"data.train={data}", f"data.val={data}", "training.global_batch_size=16", "training.val_at_start=true"]
     keys.append(f"model.name_or_path={save_vision_model(name, folder / 'student')}")
     return [*tiny_job, *(f"recipes.{each}" for each in keys)]
