@@ -1,6 +1,6 @@
 """Fine-tune SmolVLM-256M-Instruct on drawn pictures: what it learns, and how fast it is against TRL's SFTTrainer.
 
-python -m benchmarks.images accuracy [--pictures 24] [--held-out 16] [OVERRIDE ...]
+python -m benchmarks.images accuracy [--pictures 24] [--held-out 12] [OVERRIDE ...]
 python -m benchmarks.images speed [--pictures 6] [--epochs 3] [--micro-batch 2] [OVERRIDE ...]
 """
 
@@ -167,7 +167,7 @@ def main() -> None:
     parser.add_argument("case", choices=("accuracy", "speed"))
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE")
     parser.add_argument("--pictures", type=int, help="to train on (default: 24 for accuracy, and 6 for speed)")
-    parser.add_argument("--held-out", type=int, default=16, help="pictures to score")
+    parser.add_argument("--held-out", type=int, default=12, help="pictures to score")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--micro-batch", type=int, default=2, help="TRL's")
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
