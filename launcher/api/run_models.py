@@ -10,6 +10,7 @@ from launcher.recipe.defaults.starting_model import ADAPTER, FULL_MODEL_KEYS, MO
 from launcher.recipe.keys import get_key
 from launcher.recipe.saved import with_overrides
 from launcher.recipe.schema import Config
+from launcher.recipe.schema.techniques.base import TEACHER_KEY
 from launcher.recipe.snapshots import ModelSnapshot
 from launcher.runs.folder import RunFolder
 from launcher.support.errors import EXIT_REFUSED, Failure, Refusal
@@ -51,11 +52,14 @@ def with_written_models(config: Config) -> Config:
 def without_unwritten_models(config: Config) -> Config:
     """Return a config for planning and checking data. A snapshot that is not written yet gives way to its base."""
     values: dict[str, object] = {}
+    special_tokens = config.recipes.model.special_tokens
     for key, snapshot in _snapshots(config).items():
         if key != ADAPTER and not snapshot.path.is_dir():
             model = RunFolder(snapshot.run).config().recipes.model
             values[key] = model.name_or_path
             if key == MODEL:
                 values["recipes.model.revision"] = model.revision
-                values[SPECIAL_TOKENS] = [*model.special_tokens, *config.recipes.model.special_tokens]
+            if key in (MODEL, TEACHER_KEY):  # The two share the list.
+                special_tokens = [*model.special_tokens, *special_tokens]
+                values[SPECIAL_TOKENS] = special_tokens
     return with_overrides(config, values) if values else config

@@ -11,7 +11,7 @@ from launcher.data.cache import is_intact
 from launcher.data.dataset.splits import Split, SplitLoader
 from launcher.data.evaluation import evaluation_warnings, load_saved_answers
 from launcher.data.examples import DataProfile
-from launcher.data.extra_data import extra_data_loader, require_two_pieces
+from launcher.data.extra_data import extra_data_loader
 from launcher.data.files.listing import Listing, OutOfReach
 from launcher.data.files.records import is_larger_than
 from launcher.data.files.sources import TRAINING_SPLITS
@@ -80,12 +80,11 @@ def check_training_data(
     """Check the training and the validation data, and return the profile of the first."""
     named = zip(TRAINING_SPLITS, listings, strict=False)
     loaders = [SplitLoader.of(config, name, listing) for name, listing in named if listing.files]
+    extra_loaders = [extra_data_loader(config, listing) for listing in listings[len(TRAINING_SPLITS) :]]
     with TemporaryDirectory() as scratch:
-        if not (splits := _tokenize(loaders, scratch, starts_here=starts_here)):
+        if not (splits := _tokenize([*loaders, *extra_loaders], scratch, starts_here=starts_here)):
             return None
-        for listing in listings[len(TRAINING_SPLITS) :]:
-            require_two_pieces(_load_or_sample(extra_data_loader(config, listing), TokenizerFiles.of(config), scratch))
-        report = make_report(splits, config)
+        report = make_report(splits[: len(loaders)], config)
         if is_new_run:
             report.require_nothing_left_out()
         if not starts_here:

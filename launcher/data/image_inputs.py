@@ -26,6 +26,8 @@ def _scans(config: Config, split: str, listing: Listing) -> list["ImageScan"]:
     technique = config.recipes.technique
     if technique.data_kind == "text" or split.endswith("answers") or not listing.files:
         return []
+    if (extra_data := technique.compute_profile().extra_data) and split == extra_data.key:
+        return []
     if not (data.columns.images or any(may_have_images(file, data.encoding) for file in listing.files)):
         return []
     from launcher.data.dataset.splits import SplitLoader

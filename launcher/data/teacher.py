@@ -4,7 +4,11 @@ import logging
 from pathlib import Path
 
 from launcher.data.files.listing import OutOfReach
-from launcher.data.model.config import model_config, position_limit, text_config
+from launcher.data.formats.messages import Turn
+from launcher.data.model.adapter import system_prompt_of, template_kwargs_of
+from launcher.data.model.config import context_window, model_config, position_limit, text_config
+from launcher.data.model.rope_scaling import rope_settings
+from launcher.data.tokenization.chat_template import TemplateError, load_template
 from launcher.data.tokenization.images import load_image_processor
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config
@@ -70,10 +74,49 @@ def require_same_image_processor(config: Config) -> None:
         )
 
 
+def _check_context_window(teacher: Config, files: TokenizerFiles) -> None:
+    """Refuse RoPE scaling that the teacher cannot have, and warn if examples may be longer than its context window."""
+    settings = text_config(files.folder)
+    window = context_window(settings | rope_settings(teacher, settings))
+    max_length = teacher.recipes.data.max_length
+    if window and max_length > window:
+        logger.warning(
+            "max_length=%d is past the context window of the teacher, %s tokens. recipes.data.max_length=%d stays "
+            "within it, and recipes.model.rope_scaling=auto extends it.",
+            max_length,
+            f"{window:,}",
+            window,
+        )
+
+
+def _warn_of_another_prompt(config: Config, teacher_files: TokenizerFiles) -> None:
+    """Warn if the teacher's own chat template, which has the system prompt of its run, would prompt it otherwise."""
+    turns: list[Turn] = [{"role": "user", "content": "Hello"}]
+    if system_prompt := system_prompt_of(config):
+        turns.insert(0, {"role": "system", "content": system_prompt})
+    try:
+        templates = [load_template(files) for files in (TokenizerFiles.of(config), teacher_files)]
+        given, own = (each.render(turns, prompt=True, kwargs=template_kwargs_of(config)) for each in templates)
+    except (Refusal, TemplateError):  # The teacher's template is never used, so it does not have to work.
+        return
+    if given != own and not templates[1].is_default:
+        logger.warning(
+            "The teacher is prompted as the student is, with %.200r, where its own chat template gives %.200r. If it "
+            "needs that, set recipes.data.system_prompt or recipes.model.chat_template to the teacher's.",
+            given,
+            own,
+        )
+
+
 def check_teacher(config: Config, *, has_images: bool, starts_here: bool) -> None:
     """Check the teacher before a launch. If a tokenizer is not accessible, a job elsewhere is left to check it."""
     try:
         require_compatible_teacher(config)
+        teacher = teacher_config(config)
+        assert teacher
+        files = TokenizerFiles.of(teacher)
+        _check_context_window(teacher, files)
+        _warn_of_another_prompt(config, files)
         if has_images:
             require_same_image_processor(config)
     except OutOfReach as error:

@@ -44,6 +44,7 @@ def draft_config(
     composer.merge(layers)
     serverless.drop_machine_settings(draft, layers)
     composer.apply(overrides)
+    composer.expand_teacher_name()
     has_own_tuning = any("tuning" in layer.options | layer.kinds for layer in layers)
     draft.tree = with_starting_model(draft.tree, has_own_tuning=has_own_tuning)
     if with_demo and not demo_data_is_allowed(draft.tree, arguments):

@@ -15,6 +15,7 @@ from launcher.recipe.composition.catalog import (
     files_in_group,
     files_named,
     find_recipe_file,
+    group_content,
     has_option,
     unknown_choice,
 )
@@ -36,6 +37,7 @@ from launcher.recipe.keys import CHOICE_KEYS, deep_merge, delete_key, flatten, g
 from launcher.recipe.saved_runs import adapt_saved_recipes
 from launcher.recipe.schema.base import absolute, exists
 from launcher.recipe.schema.config import LaunchSettings
+from launcher.recipe.schema.techniques.base import TEACHER_KEY
 from launcher.recipe.sdk_recipe import without_sdk_sections
 from launcher.recipe.validation import explain, unused_settings
 from launcher.recipe.yaml_files import read_yaml
@@ -112,6 +114,15 @@ class Composer:
         default = LaunchSettings.model_fields["base_results_dir"].default
         folder = f"{next(filter(None, results_dirs), default)}/{name}"
         return absolute(folder) if exists(f"{folder}/recipe.yaml") else name
+
+    def expand_teacher_name(self) -> None:
+        """Let a teacher have the short names that `model=` takes: a model's in the catalog, or a run's."""
+        draft = self._draft
+        name = get_key(draft.tree, TEACHER_KEY)
+        if not isinstance(name, str) or not name or "/" in name or exists(name):
+            return
+        hub_id = get_key(group_content(f"model/{name}", draft.folders), CHOICE_KEYS["model"])
+        set_key(draft.tree, TEACHER_KEY, hub_id or self._run_if_named("model", name, [], draft.tree))
 
     def _site_layers(self) -> list[Layer]:
         layers = []

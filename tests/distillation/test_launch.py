@@ -8,6 +8,8 @@ import pytest
 
 from launcher.api import Refusal, launch, load, plan
 from launcher.backends.inputs import local_inputs
+from launcher.data.prepare import prepare
+from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.teacher import teacher_config
 from launcher.support.store import S3Store
 from tests.inputs.conftest import project  # noqa: F401
@@ -170,3 +172,76 @@ def test_a_teacher_that_does_not_fit_is_offered_in_4_bits():
     )
     assert planned.fits is False
     assert "recipes.technique.teacher_load_in_4bit=true" in planned.alternatives[0].overrides
+
+
+def general_data(path, *overrides):
+    guard = ["recipes.technique.kl_weight=1", f"recipes.technique.kl_data={path}"]
+    config = load([*LOCAL, *guard, *overrides])
+    assert plan(config).fits
+    tokenizer = TokenizerFiles.of(config).load()
+    sequences = [example.sequences[0] for example in prepare(config).extra]
+    return [tokenizer.decode(each.ids[each.loss_mask].tolist()) for each in sequences]
+
+
+def write_records(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def test_the_guard_takes_conversations_and_cuts_them_to_the_length_of_a_piece():
+    write_records("general.jsonl", [{"prompt": "Hi", "completion": f"{number} " + "zq" * 200} for number in range(3)])
+    answers = general_data("general.jsonl", "recipes.technique.kl_max_length=48", "recipes.data.overlong=drop")
+    assert [answer[:4] for answer in answers] == ["0 zq", "1 zq", "2 zq"]
+    assert all(len(answer) < 100 for answer in answers)
+    with pytest.raises(Refusal, match="prompts fill the 2 tokens of a piece"):
+        general_data("general.jsonl", "recipes.technique.kl_max_length=2")
+
+
+def test_general_text_in_an_unknown_column_gets_advice_that_works():
+    write_records("general.jsonl", [{"blurb": "Some words. " * 9}] * 3)
+    with pytest.raises(Refusal, match=r"kl_data: cannot tell which column .* blurb\. Name it `text`"):
+        general_data("general.jsonl")
+
+
+def test_general_text_has_the_jobs_encoding_and_its_pictures_are_ignored():
+    text = "Привет, мир. " * 9
+    Path("general.csv").write_bytes(("text,image\n" + f'"{text}",missing.png\n' * 3).encode("cp1251"))
+    assert "Привет" in general_data("general.csv", "recipes.data.encoding=cp1251")[0]
+
+
+def test_a_teacher_takes_the_short_names_that_a_model_does():
+    assert load(taught_by("qwen3_8b")).recipes.technique.teacher == "Qwen/Qwen3-8B"
+    (folder,) = queue([*LOCAL, "tuning=full", "recipes.run.name=first"])
+    shutil.copytree("other", folder.path / "model")
+    assert load(taught_by("first")).recipes.technique.teacher == str(folder.path / "model")
+
+
+def test_the_teachers_context_window_is_checked_before_the_launch(caplog):
+    scaled = [*taught_by("other"), "recipes.model.rope_scaling=auto"]
+    edit_json("other/config.json", max_position_embeddings=16)
+    plan(load(scaled))
+    assert "context window of the teacher" not in caplog.text
+    plan(load(taught_by("other")))
+    assert "past the context window of the teacher, 16 tokens" in caplog.text
+    edit_json("other/config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    with pytest.raises(Refusal, match="other has RoPE of type dynamic"):
+        queue(scaled)
+
+
+def test_a_teacher_that_expects_another_prompt_gets_a_warning(caplog):
+    plan(load(taught_by("other")))
+    assert "The teacher is prompted" not in caplog.text
+    template = TokenizerFiles.of(load(LOCAL)).load().chat_template
+    Path("other/chat_template.jinja").write_text("Be terse." + template)
+    plan(load(taught_by("other")))
+    assert "its own chat template gives 'Be terse." in caplog.text
+
+
+def test_a_plan_counts_the_special_tokens_of_a_teacher_that_is_not_merged_yet():
+    from transformers import AutoTokenizer
+
+    (folder,) = queue([*LOCAL, 'recipes.model.special_tokens=["<plan>"]'])
+    (folder.path / "model").mkdir()
+    tokenizer = AutoTokenizer.from_pretrained("other")
+    tokenizer.add_tokens(["<plan>"])
+    tokenizer.save_pretrained("other")
+    assert plan(load([*taught_by(folder.path), "recipes.model.name_or_path=other"])).fits

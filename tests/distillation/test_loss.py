@@ -165,15 +165,16 @@ def test_loss_and_gradients_match_trl(tiny_job, tiny_model, teacher, tmp_path, d
     [
         ["tuning=full"],
         ["tuning=lora", "recipes.technique.kl_data={text}"],
+        ["recipes.technique.kl_data={chats}", "recipes.technique.kl_max_length=48"],
         ["tuning=dora", "recipes.tuning.target_modules=[all-linear,lm_head,embed_tokens]"],
         ["recipes.tuning.modules_to_save=[lm_head,embed_tokens,input_layernorm]"],
         ['recipes.model.special_tokens=["It is"]'],
         ["recipes.model.adapter={adapter}"],
     ],
 )
-def test_the_guard_holds_to_the_model_as_it_started(tiny_job, general_text, alone, extra):
+def test_the_guard_holds_to_the_model_as_it_started(tiny_job, general_text, chats_file, alone, extra):
     adapter = alone("sft").outputs.model_dir if "adapter" in extra[0] else None
-    given = [each.format(text=general_text, adapter=adapter) for each in extra]
+    given = [each.format(text=general_text, chats=chats_file, adapter=adapter) for each in extra]
     overrides = [*tiny_job, *given, "recipes.technique.kl_weight=3"]
     technique, starting = technique_as_built(overrides), technique_as_built(overrides)
     data = technique.context.data
