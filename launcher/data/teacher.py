@@ -56,7 +56,13 @@ def require_compatible_teacher(config: Config) -> None:
     _require_same_tokens(TokenizerFiles.of(config), files)
     if (limit := position_limit(text_config(files.folder))) and config.recipes.data.max_length > limit:
         raise Refusal(f"{TEACHER_KEY}: {files.name} has only {limit:,} positions. Add recipes.data.max_length={limit}.")
-    if teacher.recipes.tuning.method == "qlora" and model_config(files.folder).get("quantization_config"):
+    quantization = model_config(files.folder).get("quantization_config") or {}
+    if quantization.get("quant_method") == "bitsandbytes":
+        raise Refusal(
+            f"{TEACHER_KEY}: {files.name} was saved by bitsandbytes, and cannot be loaded. Name the unquantized model, "
+            f"and add {TEACHER_KEY}_load_in_4bit=true."
+        )
+    if teacher.recipes.tuning.method == "qlora" and quantization:
         raise Refusal(f"{TEACHER_KEY}: {files.name} is quantized already. Remove {TEACHER_KEY}_load_in_4bit.")
 
 

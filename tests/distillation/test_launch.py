@@ -245,3 +245,9 @@ def test_a_plan_counts_the_special_tokens_of_a_teacher_that_is_not_merged_yet():
     tokenizer.add_tokens(["<plan>"])
     tokenizer.save_pretrained("other")
     assert plan(load([*taught_by(folder.path), "recipes.model.name_or_path=other"])).fits
+
+
+def test_a_teacher_that_bitsandbytes_saved_is_refused_before_the_launch():
+    edit_json("other/config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    with pytest.raises(Refusal, match=r"saved by bitsandbytes.* recipes\.technique\.teacher_load_in_4bit=true"):
+        queue(taught_by("other"))
