@@ -108,7 +108,9 @@ def make_report(splits: list[Split], config: Config) -> DataReport:
         is_val = _held_out_groups(train, config)[train.examples.column("group")]
         val = Split("val", Listing(train.listing.files), train.examples.where(is_val), DataStats(), train.fraction_read)
         train = replace(train, examples=train.examples.where(~is_val))
-    image_max_tokens = config.recipes.data.image_max_tokens if config.recipes.technique.job_kind == "train" else None
+    image_max_tokens = config.recipes.data.image_max_tokens
+    if config.recipes.technique.job_kind != "train" or config.recipes.model.adapter:  # It may be an earlier run's.
+        image_max_tokens = None
     if not train.sources:
         return DataReport(train, val, image_max_tokens=image_max_tokens)
     mixed, sources = mix(train, config)

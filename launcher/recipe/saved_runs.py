@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.recipe.composition.layers import Draft, Layer
-from launcher.recipe.defaults.starting_model import ADAPTER, INHERIT_SYSTEM_PROMPT, MODEL, PROMPT_KEYS
+from launcher.recipe.defaults.starting_model import ADAPTER, IMAGE_MAX_TOKENS, INHERIT_SYSTEM_PROMPT, MODEL, PROMPT_KEYS
 from launcher.recipe.earlier_run import EarlierRun
 from launcher.recipe.identity import has_default_name
 from launcher.recipe.keys import CHOICE_KEYS, delete_key, flatten, get_key, set_key
@@ -131,6 +131,8 @@ def _drop_starting_point(layer: Layer) -> None:
     for key in PROMPT_KEYS:
         if get_key(layer.values, f"recipes.{key}") in (None, False, "false"):
             delete_key(layer.values, f"recipes.{key}")
+    if get_key(layer.values, IMAGE_MAX_TOKENS) is None:
+        delete_key(layer.values, IMAGE_MAX_TOKENS)
     if get_key(layer.values, INHERIT_SYSTEM_PROMPT) == "true":
         delete_key(layer.values, INHERIT_SYSTEM_PROMPT)
 

@@ -180,9 +180,19 @@ def test_an_image_token_in_a_users_text_stays_text(configure, vision_model, tmp_
     for example, pictures in zip(examine(config).train.examples, (1, 0), strict=True):
         sequence = example.sequences[0]
         assert len(sequence.images) == pictures
-        assert load_image_processor(files).image_token_id not in sequence.keys
+        is_spelled_out = bool(pictures) or token == "<image>"
+        assert (load_image_processor(files).image_token_id not in sequence.keys) == is_spelled_out
         assert f"Is {token} a tag?" in files.load().decode(sequence.ids.tolist())
         assert f"{token} is" in files.load().decode(sequence.ids[sequence.loss_mask].tolist())
+
+
+@pytest.mark.parametrize("technique", ["sft", "rlvr"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "mllama"])
+def test_text_alone_has_the_tokens_of_the_models_tokenizer(configure, vision_model, family, technique):
+    question = "Are <image>, <|image|> and <|image_pad|> tags?"
+    config = configure([{"prompt": [user(question)], "answer": "1"}], model=vision_model(family), technique=technique)
+    ids = examine(config).train.examples[0].sequences[0].ids.tolist()
+    assert str(TokenizerFiles.of(config).load().ids(question))[1:-1] in str(ids)
 
 
 def test_a_pair_shares_its_pictures_unless_the_rejected_side_has_its_own(configure, vision_model, tmp_path):

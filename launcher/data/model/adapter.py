@@ -76,10 +76,14 @@ def _base_record(base: Path) -> dict[str, str | None]:
 
 
 def write_base_record(
-    base: Path, adapter: Path, special_tokens: Sequence[str] = (), rope: dict[str, Any] | None = None
+    base: Path,
+    adapter: Path,
+    special_tokens: Sequence[str] = (),
+    rope: dict[str, Any] | None = None,
+    image_max_tokens: int | None = None,
 ) -> None:
-    """Record in an adapter's folder which model it belongs to, by content, and that model's new tokens and RoPE."""
-    changes = {"special_tokens": list(special_tokens), BASE_ROPE: rope}
+    """Record in an adapter's folder which model it belongs to, by content, and what training changed of that."""
+    changes = {"special_tokens": list(special_tokens), BASE_ROPE: rope, "image_max_tokens": image_max_tokens}
     write_json(adapter / BASE_RECORD, _base_record(base) | {key: value for key, value in changes.items() if value})
 
 

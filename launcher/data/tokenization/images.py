@@ -16,7 +16,7 @@ from launcher.data.files.listing import OutOfReach
 from launcher.data.files.remote import describe_hub_error
 from launcher.data.formats.messages import Tool, Turn
 from launcher.data.images.families import family_of, require_family
-from launcher.data.images.markers import MARKER, digests_in, image_marker
+from launcher.data.images.markers import IMAGE_TAG, MARKER, digests_in, image_marker
 from launcher.data.images.processor import PROCESSOR_FILES, ImageProcessor
 from launcher.data.model.config import model_config
 from launcher.data.tokenization.tokenizer import TokenizerFiles
@@ -115,8 +115,11 @@ class ImageTokens:
         return text.replace(_LITERAL, token)
 
     def concern(self, text: str) -> bool:
-        """Tell whether a rendered text has a picture, or the image token as a user's text."""
-        return bool(digests_in(text)) or (self.token is not None and self.token in text)
+        """Tell whether a rendered text needs `expand`. One with no picture keeps the tokenizer's own tokens.
+
+        The exception is an image token spelled `<image>`, which ordinary text has too.
+        """
+        return bool(digests_in(text)) or (self.token == IMAGE_TAG and IMAGE_TAG in text)
 
     def with_tokens(self, text: str) -> str:
         """Return the text to tokenize, which has the image token in the place of each marker."""

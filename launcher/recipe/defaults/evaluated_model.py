@@ -11,6 +11,7 @@ from launcher.recipe.defaults.starting_model import (
     adapter_on_its_base,
     nest,
     prompt_defaults,
+    with_adapters_image_limit,
 )
 from launcher.recipe.earlier_run import EarlierRun
 from launcher.recipe.keys import CHOICE_KEYS, deep_merge, get_key
@@ -24,7 +25,7 @@ from launcher.support.files import read_json
 
 _INHERITED = (
     *("model.special_tokens", "data.max_length", "data.columns", "data.ignore_columns"),
-    *("data.image_max_tokens", "data.image_folder", "data.allow_image_urls"),
+    *("data.image_max_tokens", "data.allow_image_urls"),
 )
 
 
@@ -71,7 +72,8 @@ def _with_run(tree: Tree, run: EarlierRun) -> Tree:
     if not get_key(tree, "recipes.evaluation.benchmarks"):
         if not any(get_key(tree, f"recipes.{key}") for key in ("data.train", "data.val", "evaluation.data")):
             defaults["recipes.data.val"] = run.setting("evaluation.data") or run.setting("data.val")
-            defaults["recipes.data.encoding"] = run.setting("data.encoding")  # It belongs to the run's own files.
+            for key in ("data.encoding", "data.image_folder"):  # They belong to the run's own files.
+                defaults[f"recipes.{key}"] = run.setting(key)
             if not defaults["recipes.data.val"] and float(run.setting("data.val_fraction") or 0):
                 defaults |= _held_out_data(run, cluster)
                 tree = deep_merge(tree, nest({"recipes.evaluation.held_out_by": str(run.folder)}))
@@ -103,4 +105,4 @@ def _with_adapter(tree: Tree, folder: Path) -> Tree:
     values = {MODEL: base, ADAPTER: str(folder), "recipes.tuning": tuning}
     if not get_key(tree, SPECIAL_TOKENS):
         values[SPECIAL_TOKENS] = (read_json(folder / BASE_RECORD) or {}).get("special_tokens")
-    return deep_merge(tree, nest(values))
+    return with_adapters_image_limit(deep_merge(tree, nest(values)), str(folder))

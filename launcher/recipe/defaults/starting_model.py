@@ -1,5 +1,6 @@
 """Training with `model=RUN`: this expands the run's folder into the usual keys."""
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,11 +10,12 @@ from launcher.recipe.defaults.model_size import guessed_billions, training_defau
 from launcher.recipe.earlier_run import EarlierRun
 from launcher.recipe.key_rules import is_among
 from launcher.recipe.keys import CHOICE_KEYS, deep_merge, flatten, get_key, set_key
-from launcher.recipe.schema.base import as_list
-from launcher.recipe.schema.model import Tuning
+from launcher.recipe.schema.base import as_list, exists
+from launcher.recipe.schema.model import BASE_RECORD, Tuning
 from launcher.recipe.schema.techniques.base import TEACHER_KEY
 from launcher.recipe.schema.techniques.registry import find_config_class
 from launcher.recipe.snapshots import ModelSnapshot
+from launcher.support.files import read_json
 
 Tree = dict[str, Any]
 MODEL = CHOICE_KEYS["model"]
@@ -25,6 +27,7 @@ INHERIT_SYSTEM_PROMPT = "recipes.data.inherit_system_prompt"
 _SYSTEM_PROMPT = "recipes.data.system_prompt"
 # A run's model is prompted as it was trained.
 PROMPT_KEYS = ("model.chat_template", "model.chat_template_kwargs", "model.trust_remote_code", "data.system_prompt")
+IMAGE_MAX_TOKENS = "recipes.data.image_max_tokens"
 
 
 def nest(values: dict[str, Any]) -> Tree:
@@ -53,6 +56,16 @@ def prompt_defaults(tree: Tree, run: EarlierRun, *, is_chat: bool = True) -> dic
     return defaults
 
 
+def with_adapters_image_limit(tree: Tree, adapter: str) -> Tree:
+    """Return the tree with the `data.image_max_tokens` that an adapter was trained with, unless it has its own."""
+    limit = None
+    if run := EarlierRun.at(adapter):
+        limit = run.setting("data.image_max_tokens")
+    elif exists(record := f"{adapter}/{BASE_RECORD}"):
+        limit = (read_json(Path(record).expanduser()) or {}).get("image_max_tokens")
+    return deep_merge(nest({IMAGE_MAX_TOKENS: limit}), tree)
+
+
 def _adapter_shape(tuning: Tuning) -> tuple[object, ...]:
     method = "lora" if tuning.method == "qlora" else tuning.method  # These differ only in how the base is stored.
     return method, tuning.rank, tuning.alpha, set(tuning.target_modules), set(tuning.modules_to_save)
@@ -77,6 +90,7 @@ def _with_run(tree: Tree, run: EarlierRun, *, has_own_tuning: bool) -> Tree:
         wanted["method"] = trained["method"]
     if run.uses_adapters and not get_key(tree, ADAPTER) and _can_continue(trained, wanted):
         defaults["recipes.tuning"] = trained
+        defaults[IMAGE_MAX_TOKENS] = run.setting("data.image_max_tokens")  # A full model has it in its processor.
         values = adapter_on_its_base(run, cluster)
         tokens = [*(run.setting("model.special_tokens") or ()), *as_list(get_key(tree, SPECIAL_TOKENS) or ())]
         values[SPECIAL_TOKENS] = tokens or None
@@ -97,7 +111,9 @@ def with_starting_model(tree: Tree, *, has_own_tuning: bool) -> Tree:
     technique = find_config_class(get_key(tree, CHOICE_KEYS["technique"]))
     if not technique or technique.job_kind != "train":
         return tree
-    run = EarlierRun.at(get_key(tree, ADAPTER))
+    if isinstance(adapter := get_key(tree, ADAPTER), str):
+        tree = with_adapters_image_limit(tree, adapter)
+    run = EarlierRun.at(adapter)
     if run and run.uses_adapters and ModelSnapshot.at(weights := run.weights(cluster=cluster)):
         tree = deep_merge(tree, nest({ADAPTER: weights}))
     run = EarlierRun.at(get_key(tree, MODEL))

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import torch
 
-from launcher.data.examples import Dataset
+from launcher.data.examples import Dataset, image_table
 from launcher.data.tokenization.chat_template import load_template
 from launcher.data.tokenization.tokenizer import TokenizerFiles
 from launcher.recipe.schema import Config, Recipe
@@ -69,6 +69,8 @@ def find_untrained_tokens(config: Config, source: ModelSource, data: Dataset) ->
     candidates = set(template.tokenizer.backend.get_added_tokens_decoder()) - set(requested_token_ids(recipe, source))
     used = _tokens_in(data, candidates)
     used[EMBED_TOKENS] -= {getattr(network.get_input_embeddings(), "padding_idx", None)}  # It is zero by design.
+    if len(image_table(data)):  # The pictures' features replace its embedding.
+        used[EMBED_TOKENS] -= {template.images.processor.image_token_id}
     if recipe.technique.data_kind == "prompts" and template.ending.stop_token:  # It has no labels before it samples.
         used[LM_HEAD] |= candidates.intersection(template.stop_token_ids[:1])
     names = {usual: f"{name}.weight" for usual, (name, _) in vocabulary_layers(network).items()}

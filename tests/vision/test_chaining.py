@@ -1,0 +1,63 @@
+"""What a later job takes over from a run on pictures, and which embeddings such a run trains."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from launcher.data.model.adapter import write_base_record
+from launcher.data.prepare import prepare
+from launcher.recipe.compose import load
+from launcher.support.files import read_json, write_json
+from launcher.training.model.untrained_tokens import choose_trainable_tokens
+from tests.training.harness import write_run_folder
+from tests.training.vision_models import save_vision_model
+
+
+@pytest.fixture
+def first(job_for, folder_of, data_file, tmp_path):
+    """A finished LoRA run, without its weights."""
+    keys = ["recipes.data.image_max_tokens=8", f"recipes.data.image_folder={data_file.parent}"]
+    job = job_for("qwen3_5", "tuning=lora", "recipes.tuning.rank=4", "recipes.tuning.alpha=8", *keys)
+    folder = write_run_folder(tmp_path / "first", [*job, f"recipes.data.val={data_file}"]).path
+    (folder / "model").mkdir()
+    write_json(folder / "plan.json", {})
+    write_json(folder / "model/adapter_config.json", {"r": 4, "lora_alpha": 8})
+    return folder
+
+
+def test_a_runs_adapter_brings_its_limit_on_image_tokens(first, job_for, data_file):
+    job = [f"model={first}", f"recipes.data.train={data_file}"]
+    assert load(job).recipes.data.image_max_tokens == 8
+    assert load([*job, "recipes.data.image_max_tokens=16"]).recipes.data.image_max_tokens == 16
+    assert load([*job, "recipes.data.image_max_tokens=null"]).recipes.data.image_max_tokens is None
+    plain = write_run_folder(
+        first.parent / "plain", job_for("qwen3_5", "tuning=lora", "recipes.tuning.rank=4", "recipes.tuning.alpha=8")
+    ).path
+    assert load([f"recipes={plain}", *job]).recipes.data.image_max_tokens == 8
+
+
+@pytest.mark.parametrize("technique", ["sft", "evaluate"])
+def test_an_exported_adapter_brings_it_too(first, folder_of, data_file, tmp_path, technique):
+    adapter = (first / "model").rename(tmp_path / "adapter")
+    write_base_record(folder_of("qwen3_5"), adapter, image_max_tokens=8)
+    job = [f"model={folder_of('qwen3_5')}", f"recipes.model.adapter={adapter}", f"recipes.data.train={data_file}"]
+    job += ["tuning=lora", "recipes.tuning.rank=4", "recipes.tuning.alpha=8", f"technique={technique}"]
+    assert load(job).recipes.data.image_max_tokens == 8
+
+
+def test_other_evaluation_data_does_not_get_the_runs_image_folder(first, data_file):
+    """Its 0.png would silently be the training data's 0.png."""
+    job = [f"model={first}", "technique=evaluate"]
+    assert load(job).recipes.data.image_folder == str(data_file.parent)
+    assert load([*job, f"recipes.evaluation.data={data_file}"]).recipes.data.image_folder is None
+
+
+def test_the_placeholder_of_a_picture_is_no_untrained_token(job_for, tmp_path):
+    folder = save_vision_model("qwen3_5", tmp_path)
+    ids = [read_json(folder / "config.json")[key] for key in ("image_token_id", "vision_start_token_id")]
+    weights = load_file(folder / "model.safetensors")
+    (embeddings,) = (weight for name, weight in weights.items() if "embed_tokens" in name)
+    embeddings[torch.tensor(ids)] = 0
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = load(job_for("qwen3_5", "tuning=lora", f"recipes.model.name_or_path={folder}"))
+    assert choose_trainable_tokens(config, prepare(config).train) == ids[1:]
