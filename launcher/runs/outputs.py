@@ -47,7 +47,7 @@ class RunState:
     last_step: int | None = None  # Set once training is complete. It is below `total_steps` after an early stop.
     model_step: int | None = None  # Set once training is complete: the step that model/ is written from.
     stop_reason: str | None = None  # Why training ended before `total_steps`.
-    has_images: bool = False  # Whether the training or the validation data has pictures.
+    has_images: bool = False  # Whether its data has pictures, or its starting adapter was trained on some.
 
     @property
     def step_of_model(self) -> int | None:
@@ -144,7 +144,7 @@ class OutputFolder:
         return [path for pattern in patterns for path in self.path.glob(pattern)]
 
     def has_images(self) -> bool:
-        """Tell whether the run's data has pictures. Its model then takes them too."""
+        """Tell whether the run, or the adapter that it continues, was trained on pictures. Its model takes them too."""
         run_state = self.read_state()
         return bool(run_state and run_state.has_images)
 

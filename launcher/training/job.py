@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from launcher.data.examples import DataProfile, image_table
+from launcher.data.model.adapter import was_trained_on_images
 from launcher.data.prepare import PreparedData, prepare
 from launcher.planning.context_parallel import require_usable_degree
 from launcher.planning.execution_plan import ExecutionPlan
@@ -114,9 +115,8 @@ class TrainingJob:
         if run_state.vllm not in (None, plan.vllm):
             logger.warning("This run had vllm=%s at its last start, and has vllm=%s now.", run_state.vllm, plan.vllm)
         planned = {"dtype": plan.dtype, "vllm": plan.vllm, "predicted_peak_memory_gib": plan.predicted_peak_memory_gib}
-        run_state = self._update_state(
-            run_state, total_steps=schedule.total_steps, has_images=self._data.has_images, **planned
-        )
+        has_images = self._data.has_images or was_trained_on_images(self._config.recipes.model.adapter)
+        run_state = self._update_state(run_state, total_steps=schedule.total_steps, has_images=has_images, **planned)
         mesh.create_groups(plan.shard_size, plan.cpu_offload, plan.context_parallel)
         complete = self._train(context, plan)
         peak_gib = mesh.peak_memory_gib()

@@ -4,12 +4,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from launcher.api import Run
 from launcher.data.model.adapter import write_base_record
 from launcher.data.prepare import prepare
+from launcher.planning.estimation.workload import job_profile
 from launcher.recipe.compose import load
 from launcher.support.files import read_json, write_json
 from launcher.training.model.untrained_tokens import choose_trainable_tokens
-from tests.training.harness import write_run_folder
+from tests.training.harness import train, write_run_folder
 from tests.training.vision_models import save_vision_model
 
 
@@ -61,3 +63,23 @@ def test_the_placeholder_of_a_picture_is_no_untrained_token(job_for, tmp_path):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     config = load(job_for("qwen3_5", "tuning=lora", f"recipes.model.name_or_path={folder}"))
     assert choose_trainable_tokens(config, prepare(config).train) == ids[1:]
+
+
+def test_the_plan_of_a_job_on_text_counts_the_tower_that_its_adapter_needs(first, folder_of, chats_file):
+    job = [f"model={first}", f"recipes.data.train={chats_file}"]
+    without = job_profile(load(job), None).shape
+    write_base_record(folder_of("qwen3_5"), first / "model", with_images=True)
+    assert job_profile(load(job), None).shape.loaded_parameters > without.loaded_parameters
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["qwen3_5", "idefics3"])
+def test_an_adapter_still_takes_pictures_after_more_training_on_text(job_for, data_file, chats_file, tmp_path, name):
+    on_pictures = train(tmp_path / "one", job_for(name, "tuning=lora", "recipes.data.image_max_tokens=8")).succeeded()
+    more = [f"recipes.model.adapter={on_pictures.outputs.model_dir}", f"recipes.data.train={chats_file}"]
+    on_text = train(tmp_path / "two", job_for(name, "tuning=lora", *more)).succeeded()
+    first, second = (read_json(run.outputs.model_dir / "preprocessor_config.json") for run in (on_pictures, on_text))
+    assert second == first
+    picture = data_file.parent / "pictures/0.png"
+    assert isinstance(Run(on_text.folder).generate("Which color?", images=picture, max_new_tokens=2), str)

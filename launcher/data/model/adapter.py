@@ -81,21 +81,34 @@ def write_base_record(
     special_tokens: Sequence[str] = (),
     rope: dict[str, Any] | None = None,
     image_max_tokens: int | None = None,
+    *,
+    with_images: bool = False,
 ) -> None:
     """Record in an adapter's folder which model it belongs to, by content, and what training changed of that."""
-    changes = {"special_tokens": list(special_tokens), BASE_ROPE: rope, "image_max_tokens": image_max_tokens}
+    changes: dict[str, Any] = {"special_tokens": list(special_tokens), BASE_ROPE: rope}
+    changes |= {"with_images": with_images, "image_max_tokens": image_max_tokens}
     write_json(adapter / BASE_RECORD, _base_record(base) | {key: value for key, value in changes.items() if value})
 
 
-def trained_rope_settings(adapter: str | None) -> dict[str, Any]:
-    """Return the keys that RoPE scaling changed in the config of an adapter's base. Empty if it is not accessible."""
+def _record_of(adapter: str | None) -> dict[str, Any]:
+    """Return what `write_base_record` wrote. Empty if the adapter is not accessible."""
     if not adapter:
         return {}
     try:
         folder = adapter_folder(local_adapter(adapter, preview=True))
     except (OutOfReach, ValueError):
         return {}
-    return dict((read_json(folder / BASE_RECORD) or {}).get(BASE_ROPE) or {})
+    return read_json(folder / BASE_RECORD) or {}
+
+
+def trained_rope_settings(adapter: str | None) -> dict[str, Any]:
+    """Return the keys that RoPE scaling changed in the config of an adapter's base. Empty if it is not accessible."""
+    return dict(_record_of(adapter).get(BASE_ROPE) or {})
+
+
+def was_trained_on_images(adapter: str | None) -> bool:
+    """Tell whether an adapter, or one that it continues, was trained on pictures."""
+    return bool(_record_of(adapter).get("with_images"))
 
 
 def _local_copy(name: str, revision: str | None) -> Path | None:

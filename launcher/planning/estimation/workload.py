@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
+from launcher.data.model.adapter import was_trained_on_images
 from launcher.planning.estimation.images import ImageWorkload, examples_per_picture, image_workload, shape_with_images
 from launcher.planning.estimation.reference import ReferenceProfile, reference_profile
 from launcher.planning.job_constants import MAX_SHARING_FACTOR, MAX_SHORT_TOKENS
@@ -183,6 +184,7 @@ def job_profile(config: Config, data: "DataProfile | None") -> JobProfile:
     recipe = config.recipes
     tuning = TuningSpec.of(recipe.tuning, recipe.model)
     has_images = bool(data and data.images)
+    has_tower = has_images or was_trained_on_images(recipe.model.adapter)  # Its keys may need the tower's model.
     if recipe.technique.job_kind == "evaluate":
         if recipe.evaluation.answers:
             raise CannotEstimate("no model is loaded")
@@ -190,7 +192,7 @@ def job_profile(config: Config, data: "DataProfile | None") -> JobProfile:
             tuning = TuningSpec(
                 "qlora" if tuning.method == "qlora" else "lora", tuning.rank, tuning.dropout, targets=()
             )
-        shape = shape_with_images(config, shape_for(config), "none") if has_images else shape_for(config)
+        shape = shape_with_images(config, shape_for(config), "none") if has_tower else shape_for(config)
         return JobProfile(shape, tuning, "adamw", _evaluation_workload(recipe, data))
     work = training_workload(recipe, data)
     has_dropout = recipe.tuning.uses_adapters and recipe.tuning.dropout
@@ -198,9 +200,7 @@ def job_profile(config: Config, data: "DataProfile | None") -> JobProfile:
     if depends_on_batching or not recipe.training.share_prefixes:
         work = replace(work, shared_tokens=0.0, common_tokens=0.0)
     is_diloco = recipe.trainer.strategy == "diloco"
-    shape = (
-        shape_with_images(config, shape_for(config), recipe.tuning.train_vision) if has_images else shape_for(config)
-    )
+    shape = shape_with_images(config, shape_for(config), recipe.tuning.train_vision) if has_tower else shape_for(config)
     shape = with_layers_apart(shape, tuning.named_layers)
     reference = reference_profile(config, tuning, work.mean_length, has_images=has_images)
     return JobProfile(
