@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.data.fingerprints import loads_a_model
 from launcher.data.lookups import remember_lookups
+from launcher.data.model.rope_scaling import rope_settings
 from launcher.planning.alternatives import Advisor, Alternative
 from launcher.planning.assessment import Assessment, assess
 from launcher.planning.execution_plan import ExecutionPlan
@@ -16,6 +17,7 @@ from launcher.planning.model.lookup import stored_config
 from launcher.planning.report import alternative_json, assessment_json, warnings_of
 from launcher.planning.vocabulary import vocabulary_problems
 from launcher.recipe.schema import Config
+from launcher.recipe.teacher import teacher_config
 from launcher.support.errors import Refusal
 
 if TYPE_CHECKING:
@@ -65,9 +67,20 @@ class Plan:
         return assessment_json(self.assessment) | {"alternatives": list(map(alternative_json, self.alternatives))}
 
 
+def _require_scalable_rope(config: Config) -> None:
+    """Refuse a RoPE scaling that the job would refuse. The data check sees it only if the data is accessible."""
+    for each in filter(None, (config, teacher_config(config))):
+        if each.recipes.model.rope_scaling or each.recipes.model.adapter:
+            stored = stored_config(each)
+            text_config = stored.get("text_config") or stored
+            if isinstance(text_config, dict):
+                rope_settings(each, text_config)
+
+
 def _plan_on(config: Config, data: "DataProfile | None", here: Instance | None) -> Plan:
     assessment = assess(config, data, here)
     if loads_a_model(config):
+        _require_scalable_rope(config)
         tied = assessment.job.shape.tied if assessment.job else bool(stored_config(config).get("tie_word_embeddings"))
         assessment = replace(assessment, vocabulary_problems=tuple(vocabulary_problems(config, tied=tied)))
     if assessment.is_comfortable or assessment.fits is None or assessment.tuning_problems:

@@ -76,6 +76,8 @@ def identity(recipe: Recipe, data_fingerprint: str | None) -> dict[str, Any]:
         settings[_REVISION] = recipe.model.requested_revision
     if recipe.trainer.strategy == "diloco":  # The one strategy that changes the result.
         settings["recipes.trainer.strategy"] = "diloco"
+    if scaling := recipe.model.rope_scaling:  # With `auto`, each of its keys has its default.
+        settings["recipes.model.rope_scaling.rope_type"] = scaling.rope_type
     if settings.get(VLLM_KEY) == "auto":  # The planner's choices name no run. A run keeps the generator it began with.
         del settings[VLLM_KEY]
     if recipe.chooses_best_step:

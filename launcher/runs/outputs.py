@@ -48,6 +48,7 @@ class RunState:
     model_step: int | None = None  # Set once training is complete: the step that model/ is written from.
     stop_reason: str | None = None  # Why training ended before `total_steps`.
     has_images: bool = False  # Whether its data has pictures, or its starting adapter was trained on some.
+    rope_settings: dict[str, Any] | None = None  # The RoPE scaling of a run that starts from an adapter.
 
     @property
     def step_of_model(self) -> int | None:

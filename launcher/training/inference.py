@@ -14,6 +14,7 @@ from jinja2 import TemplateError
 from transformers.utils.logging import disable_progress_bar
 
 from launcher.data.files.limits import BadRecord
+from launcher.data.model.config import context_window
 from launcher.planning.model.architectures import architecture_of
 from launcher.recipe.schema.optimizations import Optimization
 from launcher.runs.folder import RunFolder
@@ -65,7 +66,9 @@ class AnsweringModel:
             self._use_own_cache(network)
         self._settings = config.recipes.model
         self._tokenizer = model.tokenizer
-        self._context_length = getattr(network.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        text_config = network.config.get_text_config()
+        positions = getattr(text_config, "max_position_embeddings", None)  # Linear RoPE scaling does not raise this.
+        self._context_length = context_window(text_config.to_dict()) or positions or sys.maxsize
 
     def _use_own_cache(self, network: Any) -> None:
         """Give the model our attention and recurrent layers, if it can have them. Its other modules stay plain."""

@@ -28,6 +28,7 @@ from launcher.training.context import JobContext, TrainingContext
 from launcher.training.distributed.mesh import Mesh
 from launcher.training.distributed.parallel_dims import RankInfo
 from launcher.training.failures import Interrupted, Phase
+from launcher.training.model.source import ModelSource
 from launcher.training.model.untrained_tokens import choose_trainable_tokens
 from launcher.training.model_runner import release_cached_memory
 from launcher.training.outputs.claim import claim_outputs
@@ -115,6 +116,9 @@ class TrainingJob:
         if run_state.vllm not in (None, plan.vllm):
             logger.warning("This run had vllm=%s at its last start, and has vllm=%s now.", run_state.vllm, plan.vllm)
         planned = {"dtype": plan.dtype, "vllm": plan.vllm, "predicted_peak_memory_gib": plan.predicted_peak_memory_gib}
+        if self._config.recipes.model.adapter:  # It may be gone when a checkpoint is exported.
+            rope_settings = ModelSource(self._config).rope_settings or run_state.rope_settings
+            run_state = replace(run_state, rope_settings=rope_settings)
         has_images = self._data.has_images or was_trained_on_images(self._config.recipes.model.adapter)
         run_state = self._update_state(run_state, total_steps=schedule.total_steps, has_images=has_images, **planned)
         mesh.create_groups(plan.shard_size, plan.cpu_offload, plan.context_parallel)

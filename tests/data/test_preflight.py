@@ -134,6 +134,20 @@ def test_a_small_set_is_checked_whole_and_a_large_one_by_sample(configure, tmp_p
     assert check_before_launch(configure(tmp_path, limit=1000)).examples == 1000
 
 
+@pytest.mark.parametrize(("overlong", "data"), [(3, {}), (1, {"val_fraction": 0.1}), (30, {})])
+def test_a_sample_of_a_few_long_records_does_not_speak_for_the_rest(configure, monkeypatch, overlong, data):
+    lengths = [20_000] * overlong + [10_000] * (40 - overlong)
+    records = [{"input_ids": [100 + number] * length} for number, length in enumerate(lengths)]
+    monkeypatch.setattr(checking, "SAMPLE_BYTES", 2**16)
+    monkeypatch.setattr(checking, "MAX_BYTES_CHECKED_IN_FULL", 2**16)
+    config = configure(records, max_length=15_000, overlong="drop", **data)
+    if overlong == 30:
+        with pytest.raises(Refusal, match="would be lost"):
+            check_before_launch(config)
+    else:
+        assert check_before_launch(config).examples > 1
+
+
 @pytest.mark.parametrize("model", ["/fsx/models/llama", "some-owner/not-cached"])
 def test_without_the_tokenizer_records_are_still_checked(configure, caplog, model):
     config = configure([PAIR], model=model)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -10,9 +11,14 @@ from transformers import AutoConfig
 from launcher.data.model.config import context_window
 from launcher.data.model.rope_scaling import rope_settings
 from launcher.data.prepare import examine, prepare
+from launcher.planning.plan import make_plan
 from launcher.recipe.compose import load
+from launcher.recipe.identity import identity, require_same_identity
+from launcher.runs.inference import ModelInput, Sampling
 from launcher.support.errors import Refusal
+from launcher.training.inference import AnsweringModel
 from launcher.training.model.source import ModelSource
+from launcher.training.outputs.formats import trained_model
 from launcher.training.outputs.sample import ExportedModel
 from tests.support.tiny import save_tiny_model
 from tests.training.architectures import NAMES, NEWER, save_architecture
@@ -30,6 +36,7 @@ GEMMA_ROPE = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding
 GEMMA3 = {"model_type": "gemma3_text", "max_position_embeddings": 131072, "rope_parameters": GEMMA_ROPE}
 QWEN_VL = QWEN | {"rope_parameters": {"rope_type": "default", "mrope_section": [11, 11, 10]}}
 CARD = "{type: yarn, factor: 4.0, original_max_position_embeddings: 32768}"
+LLAMA_CARD = "{rope_type: llama3, factor: 16, original_max_position_embeddings: 8192}"
 
 
 def yarn(factor, original):
@@ -46,6 +53,7 @@ def yarn(factor, original):
         (QWEN, "llama3", 81920, 81920, LLAMA3_ROPE | {"factor": 2, "original_max_position_embeddings": 40960}),
         (LLAMA, "auto", 2_000_000, 2**21, LLAMA3_ROPE | {"factor": 128}),
         (LLAMA, "{factor: 32}", 1024, 2**19, LLAMA3_ROPE | {"factor": 32}),
+        (LLAMA, LLAMA_CARD, 1024, 2**18, LLAMA3_ROPE | {"factor": 16}),
         (GPT_OSS, "auto", 2**18, 2**18, GPT_OSS_ROPE | {"factor": 64}),
         (GEMMA3, "auto", 2**18, 2**18, GEMMA_ROPE | {"full_attention": {"rope_type": "linear", "factor": 16}}),
         (QWEN_VL, "auto", 81920, 81920, yarn(2, 40960) | {"mrope_section": [11, 11, 10]}),
@@ -81,6 +89,30 @@ def test_nothing_is_scaled_unasked_or_without_need(overrides):
 def test_a_scaling_that_cannot_work_is_refused(model, scaling, problem):
     with pytest.raises(Refusal, match=problem):
         rope_settings(load([f"{KEY}={scaling}", "recipes.data.max_length=1000000"]), model)
+
+
+def test_restating_a_models_own_scaling_keeps_its_window():
+    assert context_window(LLAMA | rope_settings(load([f"{KEY}={LLAMA_CARD.replace('16', '8')}"]), LLAMA)) == 131072
+
+
+def test_a_scaled_run_does_not_continue_an_unscaled_one():
+    unscaled, scaled = (identity(load(overrides).recipes, None) for overrides in ([], [f"{KEY}=auto"]))
+    with pytest.raises(Refusal, match="rope_scaling"):
+        require_same_identity(unscaled, scaled, "The run", "recipes.run.name")
+
+
+@pytest.mark.parametrize("role", ["model", "teacher"])
+def test_a_launch_that_cannot_read_the_data_still_refuses_a_scaling(tmp_path, role):
+    for name, config in {"good": QWEN, "bad": QWEN | {"rope_scaling": {"type": "longrope"}}}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    job = [f"{KEY}=auto", "recipes.data.max_length=100000", "instance_type=p5.48xlarge"]
+    good = [*job, f"recipes.model.name_or_path={tmp_path / 'good'}"]
+    make_plan(load(good), None)
+    with_teacher = [*good, "technique=distill", f"recipes.technique.teacher={tmp_path / 'bad'}"]
+    bad = with_teacher if role == "teacher" else [*job, f"recipes.model.name_or_path={tmp_path / 'bad'}"]
+    with pytest.raises(Refusal, match="bad has RoPE of type longrope"):
+        make_plan(load(bad), None)
 
 
 def test_the_users_vllm_server_is_refused_since_it_has_the_published_rope():
@@ -191,3 +223,29 @@ def test_the_saved_model_and_later_runs_keep_the_scaling(short_job, short_model,
         assert ModelSource(later).config.rope_parameters.items() >= yarn(4, 64).items()
     longer = load([f"model={run.folder.path}", "recipes.data.max_length=500", f"{KEY}=auto"])
     assert ModelSource(longer).config.rope_parameters.items() >= yarn(8, 64).items()
+
+
+@pytest.fixture(scope="module")
+def linear_run(short_job, tmp_path_factory):
+    job = [*short_job, "tuning=lora", f"{KEY}=linear", "recipes.training.max_steps=1"]
+    return train(tmp_path_factory.mktemp("linear") / "run", job).succeeded()
+
+
+@pytest.mark.slow
+def test_chat_and_predict_take_all_of_a_linearly_scaled_window(linear_run):
+    model = AnsweringModel(linear_run.folder, linear_run.outputs.model_dir)
+    inputs = [ModelInput("x" * 200, 0), ModelInput("x" * 300, 1)]
+    with model.generating():
+        within, past = model.answer(inputs, Sampling(2, 0, 1, 0), lambda _: False)
+    assert not within.problem
+    assert "context of 256" in past.problem
+
+
+@pytest.mark.slow
+def test_a_checkpoint_keeps_the_scaling_of_a_starting_adapter_that_is_gone(linear_run, short_job, tmp_path):
+    start = shutil.copytree(linear_run.outputs.model_dir, tmp_path / "start")
+    job = [*short_job, "tuning=lora", f"recipes.model.adapter={start}", "recipes.training.max_steps=1"]
+    run = train(tmp_path / "run", job).succeeded()
+    shutil.rmtree(start)
+    with trained_model(run.folder, 1, "float32", beside=tmp_path / "export") as (adapter, _):
+        assert ModelSource(run.folder.config(), adapter).config.rope_parameters["factor"] == 4

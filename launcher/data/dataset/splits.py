@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 _STATS_FILE = "stats.json"
 _MAX_FILES_SAMPLED = 16
+_MIN_RECORDS_TO_REFUSE = 16  # A sample of long examples may have only one or two.
+_SAMPLE_GROWTH = (1, 4, 16)
 _MIN_BYTES_ANNOUNCED = 16 * 2**20
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _EXPLAINS_LOSS = (NoteKind.TOO_LONG, NoteKind.DROPPED, NoteKind.UNUSED_COLUMNS)
@@ -69,6 +71,11 @@ class Split:
         examples = ConcatDataset([cast(MemmapDataset, source.examples) for source in sources])
         fraction_read = min(source.fraction_read for source in sources)
         return cls(first.name, listing, examples, stats, fraction_read, first.window_note, tuple(sources))
+
+    @property
+    def lost_fraction(self) -> float:
+        """How much of the data was dropped or truncated."""
+        return self.stats.lost_items / self.stats.items if self.stats.items else 1.0
 
     @property
     def notes(self) -> list[Note]:
@@ -162,7 +169,18 @@ class SplitLoader:
         return DataReader(files, self.settings, bytes_per_file=sample_bytes // len(files))
 
     def load_sample(self, tokenizer: TokenizerFiles, sample_bytes: int, folder: Path) -> Split:
-        """Tokenize a sample of the split into an empty folder."""
+        """Tokenize a sample of the split into an empty folder. One of too few records to refuse the data by grows."""
+        for factor in _SAMPLE_GROWTH:
+            (own_folder := folder / str(factor)).mkdir()
+            split = self._tokenize_sample(tokenizer, factor * sample_bytes, own_folder)
+            if split.fraction_read == 1 or split.stats.records >= _MIN_RECORDS_TO_REFUSE:
+                break
+            needed_records = 2 if self.config.recipes.data.val_fraction else 1
+            if self._keeps_enough(split) and split.examples.column("group")[-1] + 1 >= needed_records:
+                break
+        return self._checked(split, tokenizer)
+
+    def _tokenize_sample(self, tokenizer: TokenizerFiles, sample_bytes: int, folder: Path) -> Split:
         reader = self.sample_reader(sample_bytes)
         build_dataset(folder, reader, tokenizer)
         reader.require_valid(self.name)
@@ -170,7 +188,7 @@ class SplitLoader:
         fraction = min(1.0, max(reader.disk_bytes_read / self.listing.size_bytes, of_limit))
         listing = replace(self.listing, files=list(reader.files))
         examples = MemmapDataset.open(folder, reader.files)
-        return self._checked(Split(self.name, listing, examples, reader.stats, fraction), tokenizer)
+        return Split(self.name, listing, examples, reader.stats, fraction)
 
     def _checked(self, split: Split, tokenizer: TokenizerFiles) -> Split:
         """Refuse a split that cannot be used, and add a note on the context window."""
@@ -202,9 +220,11 @@ class SplitLoader:
             return Note(f"recipes.model.rope_scaling has no effect: {model_name} takes {window:,} tokens as it is.")
         return None
 
+    def _keeps_enough(self, split: Split) -> bool:
+        return len(split.examples) > 0 and split.lost_fraction <= self.config.recipes.data.max_lost
+
     def _require_enough_kept(self, split: Split) -> None:
-        lost = split.stats.lost_items / split.stats.items if split.stats.items else 1.0
-        if len(split.examples) and lost <= self.config.recipes.data.max_lost:
+        if self._keeps_enough(split):
             return
         reasons = [note for note in split.notes if note.kind in _EXPLAINS_LOSS]
         fix = "Fix the records"
@@ -219,7 +239,7 @@ class SplitLoader:
         listed = "".join(f"  {note.message}\n" for note in reasons)
         is_one_source = not self.listing.files_per_source  # Of several that are mixed.
         what = f"the source with {self.listing.files[0].name}" if is_one_source else "the data"
-        raise Refusal(f"{split_key(self.name)}: {lost:.0%} of {what} would be lost.\n{listed}{fix}.")
+        raise Refusal(f"{split_key(self.name)}: {split.lost_fraction:.0%} of {what} would be lost.\n{listed}{fix}.")
 
     def _require_positions(self, examples: StoredDataset, limit: int, model_name: str) -> None:
         """Refuse an example that is longer than the model's table of positions."""

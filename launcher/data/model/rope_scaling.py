@@ -48,8 +48,9 @@ def _scaled(text_config: Mapping[str, Any], scaling: RopeScaling, max_length: in
     rope_type = _chosen_type(scaling, rope, name)
     own_factor = rope.get("factor") or 1.0
     unscaled_window = window / own_factor  # For Llama 3.1 this is more than its original_max_position_embeddings.
-    if scaling.original_max_position_embeddings:
-        unscaled_window = scaling.original_max_position_embeddings
+    given_window = scaling.original_max_position_embeddings
+    if given_window and given_window != rope.get("original_max_position_embeddings"):
+        unscaled_window = given_window
     factor = scaling.factor or own_factor * ceil(max_length / (unscaled_window * own_factor))
     if factor < own_factor:
         raise Refusal(f"{_KEY}: {name} has a factor of {own_factor:g} already. Give a larger factor, or none.")

@@ -235,9 +235,18 @@ def _merged_blocks(source: ModelSource, network: Any, adapter: Path, dtype: torc
 
 
 def write_tuned_model(
-    config: Config, read_trained: TrainedWeights, dtype: torch.dtype, to: Path, *, with_images: bool = False
+    config: Config,
+    read_trained: TrainedWeights,
+    dtype: torch.dtype,
+    to: Path,
+    *,
+    with_images: bool = False,
+    rope_settings: dict[str, Any] | None = None,
 ) -> None:
-    """Write a PEFT adapter or, after full fine-tuning, a transformers model. `with_images` adds its processor."""
+    """Write a PEFT adapter or, after full fine-tuning, a transformers model. `with_images` adds its processor.
+
+    `rope_settings` are those that the run recorded, for an adapter that took them from `model.adapter`.
+    """
     if not config.recipes.tuning.uses_adapters:
         tuned = FullyTunedSource(config, read_trained)
         _write_full_model(config, tuned, _read_blocks(tuned), dtype, to, trained=None, with_images=with_images)
@@ -250,9 +259,10 @@ def write_tuned_model(
     with atomic_folder(to) as folder:
         adapter_config.save_pretrained(folder)
         _save_weights(tensors, folder / ADAPTER_FILE)
+        rope_settings = rope_settings or source.rope_settings
         tokens, image_max_tokens = config.recipes.model.special_tokens, config.recipes.data.image_max_tokens
         write_base_record(
-            source.folder, folder, tokens, source.rope_settings, image_max_tokens, with_images=with_images
+            source.folder, folder, tokens, rope_settings, image_max_tokens, with_images=with_images
         )
         _write_tokenizer_files(config, source, folder, with_images)
         if with_images:

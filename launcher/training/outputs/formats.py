@@ -66,7 +66,12 @@ def trained_model(folder: RunFolder, step: int | None, dtype: str, beside: Path)
             try:
                 read = checkpoints.weight_reader(checkpoints.open(candidate))
                 write_tuned_model(
-                    config, read, getattr(torch, dtype), scratch / "model", with_images=outputs.has_images()
+                    config,
+                    read,
+                    getattr(torch, dtype),
+                    scratch / "model",
+                    with_images=outputs.has_images(),
+                    rope_settings=run_state.rope_settings if run_state else None,
                 )
             except Damaged as damage:
                 logger.warning("Skipping the checkpoint of step %d: %s.", candidate, damage)
