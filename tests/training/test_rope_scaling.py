@@ -4,10 +4,12 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
 
+from launcher.data.examples import Example, TokenSequence
 from launcher.data.model.config import context_window
 from launcher.data.model.rope_scaling import rope_settings
 from launcher.data.prepare import examine, prepare
@@ -19,7 +21,7 @@ from launcher.support.errors import Refusal
 from launcher.training.inference import AnsweringModel
 from launcher.training.model.source import ModelSource
 from launcher.training.outputs.formats import trained_model
-from launcher.training.outputs.sample import ExportedModel
+from launcher.training.outputs.sample import ExportedModel, show_before_and_after
 from tests.support.tiny import save_tiny_model
 from tests.training.architectures import NAMES, NEWER, save_architecture
 from tests.training.harness import train
@@ -249,3 +251,11 @@ def test_a_checkpoint_keeps_the_scaling_of_a_starting_adapter_that_is_gone(linea
     shutil.rmtree(start)
     with trained_model(run.folder, 1, "float32", beside=tmp_path / "export") as (adapter, _):
         assert ModelSource(run.folder.config(), adapter).config.rope_parameters["factor"] == 4
+
+
+@pytest.mark.slow
+def test_no_sample_is_generated_from_a_huge_prompt(linear_run, caplog):
+    example = Example((TokenSequence(np.full(40_001, 5, np.int32), np.arange(40_001) == 40_000),), "line 1")
+    show_before_and_after(linear_run.folder.config(), linear_run.outputs, example)
+    assert "No sample is shown for a prompt of 40,000 tokens" in caplog.text
+    assert not linear_run.outputs.sample_file.exists()

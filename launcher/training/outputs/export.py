@@ -261,9 +261,7 @@ def write_tuned_model(
         _save_weights(tensors, folder / ADAPTER_FILE)
         rope_settings = rope_settings or source.rope_settings
         tokens, image_max_tokens = config.recipes.model.special_tokens, config.recipes.data.image_max_tokens
-        write_base_record(
-            source.folder, folder, tokens, rope_settings, image_max_tokens, with_images=with_images
-        )
+        write_base_record(source.folder, folder, tokens, rope_settings, image_max_tokens, with_images=with_images)
         _write_tokenizer_files(config, source, folder, with_images)
         if with_images:
             write_processor_files(source, folder, with_images=True)

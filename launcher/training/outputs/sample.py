@@ -32,6 +32,7 @@ from launcher.training.outputs.export import saved_model_source
 logger = logging.getLogger(__name__)
 _SAMPLE_TOKENS = 48
 _MAX_SAMPLE_MODEL_BYTES = 2**33  # Above this, loading the model twice more is not worth a sample.
+_MAX_SAMPLE_PROMPT_TOKENS = 2**15  # The sample is generated on one GPU, with none of the options for long examples.
 EncodedPrompt = tuple[list[int], tuple[ImageSpan, ...]]
 
 
@@ -134,6 +135,9 @@ def show_before_and_after(config: Config, outputs: OutputFolder, example: Exampl
         prompt = sequence.ids[: min(_SAMPLE_TOKENS, len(sequence.ids) - 1)].tolist()
     else:  # A prompt for reinforcement learning has no answer, and so no label.
         prompt = sequence.ids[: sequence.loss_mask.argmax() or len(sequence.ids)].tolist()
+    if len(prompt) > _MAX_SAMPLE_PROMPT_TOKENS:
+        logger.warning("No sample is shown for a prompt of %s tokens. Try `hyperlaunch generate`.", f"{len(prompt):,}")
+        return
     images = tuple(span for span in sequence.images if span.stop <= len(prompt))
     model = ExportedModel(config, outputs.model_dir, tuned=False, with_images=bool(images))
     before = model.generate(prompt, _SAMPLE_TOKENS, images=images)
