@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.data.fingerprints import loads_a_model
 from launcher.data.lookups import remember_lookups
+from launcher.data.model.config import require_readable_weights
 from launcher.data.model.rope_scaling import rope_settings
 from launcher.planning.alternatives import Advisor, Alternative
 from launcher.planning.assessment import Assessment, assess
@@ -81,6 +82,7 @@ def _plan_on(config: Config, data: "DataProfile | None", here: Instance | None) 
     assessment = assess(config, data, here)
     if loads_a_model(config):
         _require_scalable_rope(config)
+        require_readable_weights(config.recipes.model.name_or_path, stored_config(config).get("quantization_config"))
         tied = assessment.job.shape.tied if assessment.job else bool(stored_config(config).get("tie_word_embeddings"))
         assessment = replace(assessment, vocabulary_problems=tuple(vocabulary_problems(config, tied=tied)))
     if assessment.is_comfortable or assessment.fits is None or assessment.tuning_problems:

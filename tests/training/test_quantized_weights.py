@@ -1,14 +1,19 @@
 """QLoRA's 4-bit weights must come through FSDP's all-gather byte for byte."""
 
+import json
+import shutil
 from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from launcher.api import load, plan
+from launcher.support.errors import Refusal
 from launcher.training.distributed import sharding
 from launcher.training.distributed.mesh import Mesh
 from launcher.training.model import loading
+from launcher.training.model.source import ModelSource
 from tests.training.architectures import save_architecture
 from tests.training.harness import train
 
@@ -80,3 +85,12 @@ def test_changed_bytes_on_one_rank_stop_the_job_before_any_step(tiny_job, tmp_pa
     run = train(tmp_path / "run", job, processes=2, fault=partial(flip_a_gathered_bit, 1))
     assert (run.statuses, run.column("step")) == ([1, 1], [])
     assert "4-bit weights of model.layers.0 change when FSDP gathers them" in run.outputs.failure()["message"]
+
+
+@pytest.mark.parametrize("reader", [plan, ModelSource])
+def test_a_model_that_bitsandbytes_saved_is_refused(tiny_job, tiny_model, tmp_path, reader):
+    path = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
+    quantization = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | quantization))
+    with pytest.raises(Refusal, match=r"saved by bitsandbytes.*tuning=qlora"):
+        reader(load([*tiny_job, f"recipes.model.name_or_path={path.parent}"]))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher.support.errors import Refusal
 from launcher.support.files import read_json
 
 # Causal models in transformers that look positions up in a table, learned or not, and so fail past its end.
@@ -47,6 +48,15 @@ def context_window(config: Mapping[str, Any]) -> int | None:
         unscaled = rope.get("original_max_position_embeddings") or window
         return max(window, int(unscaled * (rope.get("factor") or 1)))
     return window
+
+
+def require_readable_weights(name: str, quantization_config: object) -> None:
+    """Refuse a model that was saved after bitsandbytes had quantized it."""
+    if isinstance(quantization_config, Mapping) and quantization_config.get("quant_method") == "bitsandbytes":
+        raise Refusal(
+            f"recipes.model.name_or_path: {name} was saved by bitsandbytes, and cannot be loaded. Name the "
+            "unquantized model, and add tuning=qlora."
+        )
 
 
 def model_config(folder: Path) -> dict[str, Any]:

@@ -42,6 +42,7 @@ from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from launcher.data.files.listing import OutOfReach
+from launcher.data.model.config import require_readable_weights
 from launcher.data.model.rope_scaling import no_rope_refusal, rope_settings
 from launcher.data.model.s3 import local_model
 from launcher.data.model.weights import StoredTensor, tensor_shapes, tensors_in
@@ -128,6 +129,7 @@ class ModelSource:
         trained = [*trained, *starting_adapter_keys(config.recipes.model)]
         self.with_images = with_images or were_trained_with_images(trained, self.config)
         self.auto_class = AutoModelForImageTextToText if self.with_images else auto_class(self.config)
+        require_readable_weights(self.name, getattr(self.config, "quantization_config", None))
         self.quantization: str | None = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
         self._dequantizer = None
         if self.quantization == "mxfp4":  # It has no backward pass.
