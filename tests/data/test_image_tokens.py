@@ -1,5 +1,6 @@
 """Pictures as tokens: each family against its own processor in transformers, and what the placeholders obey."""
 
+import base64
 from pathlib import Path
 
 import numpy as np
@@ -239,3 +240,33 @@ def test_templates_that_take_only_parts_or_no_parts_get_the_picture(report, visi
     plain = report(image_chats(tmp_path, 1), model=vision_model("qwen3_5"), template=template)
     assert "user\n<|vision_start|>" + "<|image_pad|>" * 24 + "<|vision_end|>Which color?" in plain["texts"][0]
     assert "has no place for an image part" in plain["said"]
+
+
+@pytest.mark.parametrize("spelling", ["trl", "base64", "input_image", "anthropic", "search_result"])
+def test_a_tools_result_may_hold_a_picture(configure, vision_model, tmp_path, spelling):
+    content = encoded(draw(0)[0])
+    data = base64.b64encode(content).decode()
+    part = {
+        "trl": {"type": "image", "text": None},
+        "base64": {"type": "image", "base64": data},
+        "input_image": {"type": "input_image", "image_url": f"data:image/png;base64,{data}"},
+        "anthropic": {
+            "type": "tool_result",
+            "content": [{"type": "image", "source": {"type": "base64", "data": data}}],
+        },
+        "search_result": {"type": "image", "url": "https://example.com/cat.png"},
+    }[spelling]
+    asks = {"role": "assistant", "tool_calls": [{"function": {"name": "screenshot", "arguments": "{}"}}]}
+    turns = [user("Look"), asks, {"role": "tool", "content": [part]}, assistant("A shape")]
+    config = configure(
+        [{"messages": turns, "images": [data] if spelling == "trl" else None}], model=vision_model("qwen3_5")
+    )
+    (sequence,) = examine(config).train.examples[0].sequences
+    decode = TokenizerFiles.of(config).load().decode
+    if spelling == "search_result":
+        assert not sequence.images
+        assert "cat.png" in decode(sequence.ids.tolist())
+    else:
+        (span,) = sequence.images
+        assert span.digest == add_image(content)
+        assert decode(sequence.ids[: span.start].tolist()).endswith("<tool_response>\n<|vision_start|>")

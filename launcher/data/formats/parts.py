@@ -139,7 +139,10 @@ def holds_parts(content: Any) -> bool:
         if "type" not in part:
             is_image = isinstance(part.get("image"), dict) and "source" in part["image"]  # As Bedrock writes one.
             return is_image or _READERS.get(kind) is _result
-        is_image = kind.startswith("image") and bool(first_key(part, "image", "image_url", "source", "value"))
+        # A `path` or a `url` does not make it a picture, since a search tool may return those.
+        has_source = bool(first_key(part, "image", "image_url", "source", "value", "base64"))
+        is_bare = kind == "image" and all(part[key] is None for key in part.keys() - {"type", "index"})
+        is_image = is_bare or (has_source and kind.startswith(("image", "input_image")))
         return (
             is_image or _READERS.get(kind) is _result or (kind in _READERS and bool(first_key(part, "text", "value")))
         )
