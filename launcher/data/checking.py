@@ -92,7 +92,7 @@ def check_training_data(
         profile = _profile(report.train, config.recipes.data.max_length)
         if not profile.images and report.train.fraction_read == 1:
             config.recipes.tuning.require_no_vision(config.recipes.model)
-        return profile
+        return replace(profile, val_has_images=bool(report.val and len(report.val.examples.image_table)))
 
 
 def check_evaluation_data(config: Config, listing: Listing, *, starts_here: bool) -> DataProfile | None:

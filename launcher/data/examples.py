@@ -128,6 +128,7 @@ class DataProfile:
     shared_between: float = 0.0  # The fraction that an example has in common with others in its micro-batch.
     length_quantiles: tuple[int, ...] = ()  # Of the examples' lengths. Each stands for an equal share of the tokens.
     images: ImageProfile | None = None  # None for text-only data.
+    val_has_images: bool = False  # The job then loads the vision tower too.
 
     @classmethod
     def of(cls, dataset: Dataset) -> "DataProfile":

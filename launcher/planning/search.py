@@ -16,7 +16,7 @@ from launcher.planning.hardware import Instance, instance_for
 from launcher.planning.long_context import MemoryOptions, further_options, given_options
 from launcher.planning.machines import Machines, free_host_gib, scheduler_limit_gib
 from launcher.planning.model.shape import CannotEstimate
-from launcher.planning.vllm_choice import reason_for_built_in, vllm_obstacle
+from launcher.planning.vllm_choice import chose_vllm_before_seeing_images, reason_for_built_in, vllm_obstacle
 from launcher.planning.vllm_sizing import server_tensor_parallel, size_vllm
 from launcher.recipe.schema import Config, Recipe
 from launcher.recipe.schema.recipe import recovers_in_memory
@@ -280,7 +280,7 @@ def search(config: Config, job: JobProfile, machines: Machines) -> Search:
     rollouts = job.workload.rollouts
     if rollouts and rollouts.starts_servers:
         return _search_with(config, job, machines, vllm_tensor_parallel=_server_size(config, machines))
-    if not (rollouts and rollouts.vllm == "auto"):
+    if not (rollouts and (rollouts.vllm == "auto" or chose_vllm_before_seeing_images(config, job.shape))):
         return _search_with(config, job, machines)
     built_in = _search_with(config, job, machines, vllm="none")
     if reason := vllm_obstacle(config, job, machines):

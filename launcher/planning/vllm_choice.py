@@ -14,6 +14,7 @@ from launcher.planning.vllm_versions import unsupported_torch
 from launcher.planning.vocabulary import vllm_vocabulary_problems
 from launcher.recipe.schema import Config
 from launcher.recipe.schema.recipe import recovers_in_memory
+from launcher.recipe.schema.techniques.rollouts import RolloutConfig
 
 _PREFIX = "recipes.technique."
 # vLLM takes minutes to install and to start, and its samples depend on the parallelism. It has to be worth that.
@@ -32,6 +33,13 @@ def unsupported_model(shape: ModelShape) -> str | None:
     if shape.quantization:
         return f"weights that came in {shape.quantization.method} cannot be sent to vLLM"
     return None
+
+
+def chose_vllm_before_seeing_images(config: Config, shape: ModelShape) -> bool:
+    """Tell whether `auto` became vLLM at a launch that could not read the data, and that data has pictures."""
+    technique = config.recipes.technique
+    is_auto = isinstance(technique, RolloutConfig) and technique.vllm == "auto"
+    return is_auto and unsupported_model(shape) == VLLM_TAKES_NO_IMAGES
 
 
 def vllm_obstacle(config: Config, job: JobProfile, machines: Machines) -> str | None:

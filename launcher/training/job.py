@@ -168,7 +168,8 @@ class TrainingJob:
         return run_state
 
     def _choose_plan(self) -> ExecutionPlan:
-        plan = self._context.choose_plan(DataProfile.of(self._data.train))
+        val_has_images = self._data.val is not None and bool(len(image_table(self._data.val)))
+        plan = self._context.choose_plan(replace(DataProfile.of(self._data.train), val_has_images=val_has_images))
         require_usable_degree(self._config, self._mesh.world_size, plan.context_parallel)
         hardware = f"{plan.strategy} on {self._mesh.world_size} x {self._context.device_name} in {plan.dtype}"
         tokens = f"{plan.micro_batch_tokens:,} tokens per micro-batch"

@@ -1,13 +1,17 @@
-"""What a later job takes over from a run on pictures, and which embeddings such a run trains."""
+"""Jobs that meet pictures indirectly: through an earlier run, their validation data, or data that no launch saw."""
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from launcher.api import Run
+from launcher.data.examples import DataProfile
 from launcher.data.model.adapter import write_base_record
+from launcher.data.preflight import check_before_launch
 from launcher.data.prepare import prepare
 from launcher.planning.estimation.workload import job_profile
+from launcher.planning.hardware import Instance
+from launcher.planning.search import choose_plan
 from launcher.recipe.compose import load
 from launcher.support.files import read_json, write_json
 from launcher.training.model.untrained_tokens import choose_trainable_tokens
@@ -83,3 +87,20 @@ def test_an_adapter_still_takes_pictures_after_more_training_on_text(job_for, da
     assert second == first
     picture = data_file.parent / "pictures/0.png"
     assert isinstance(Run(on_text.folder).generate("Which color?", images=picture, max_new_tokens=2), str)
+
+
+def test_the_plan_counts_the_tower_that_only_validation_needs(job_for, data_file, chats_file):
+    def loaded(*data):
+        config = load(job_for("mllama", "tuning=full", *data))
+        return job_profile(config, check_before_launch(config)).shape.loaded_parameters
+
+    on_text = f"recipes.data.train={chats_file}"
+    assert loaded(on_text) < loaded(on_text, f"recipes.data.val={data_file}") == loaded()
+
+
+def test_auto_gives_up_vllm_when_the_job_finds_pictures_that_the_launch_could_not_see(job_for):
+    chosen = ["recipes.technique.vllm=auto", "recipes.technique.vllm_choice=colocate", "recipes.model.dtype=auto"]
+    config = load(job_for("qwen3_5", "technique=rlvr", "recipes.technique.rewards=[exact_match]", *chosen))
+    node = Instance("this node", 1, gpu="H100", gpu_memory_mib=80_000)
+    assert choose_plan(config, node, 1, 1, None).vllm == "colocate"
+    assert choose_plan(config, node, 1, 1, DataProfile.of(prepare(config).train)).vllm == "none"

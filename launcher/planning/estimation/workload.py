@@ -184,7 +184,8 @@ def job_profile(config: Config, data: "DataProfile | None") -> JobProfile:
     recipe = config.recipes
     tuning = TuningSpec.of(recipe.tuning, recipe.model)
     has_images = bool(data and data.images)
-    has_tower = has_images or was_trained_on_images(recipe.model.adapter)  # Its keys may need the tower's model.
+    # An adapter's keys may need the model with the tower.
+    has_tower = has_images or bool(data and data.val_has_images) or was_trained_on_images(recipe.model.adapter)
     if recipe.technique.job_kind == "evaluate":
         if recipe.evaluation.answers:
             raise CannotEstimate("no model is loaded")
