@@ -15,6 +15,8 @@ from launcher.planning.search import choose_plan
 from launcher.recipe.compose import load
 from launcher.support.files import read_json, write_json
 from launcher.training.model.untrained_tokens import choose_trainable_tokens
+from launcher.training.outputs.sample import ExportedModel
+from tests.support.helpers import write_jsonl
 from tests.training.harness import train, write_run_folder
 from tests.training.vision_models import save_vision_model
 
@@ -104,3 +106,12 @@ def test_auto_gives_up_vllm_when_the_job_finds_pictures_that_the_launch_could_no
     node = Instance("this node", 1, gpu="H100", gpu_memory_mib=80_000)
     assert choose_plan(config, node, 1, 1, None).vllm == "colocate"
     assert choose_plan(config, node, 1, 1, DataProfile.of(prepare(config).train)).vllm == "none"
+
+
+def test_a_run_on_text_prompts_smolvlm_with_the_tag_as_it_was_trained(job_for, folder_of, tmp_path):
+    turns = [{"role": "user", "content": "What is <image> in SVG?"}, {"role": "assistant", "content": "A tag"}]
+    data = write_jsonl(tmp_path / "text.jsonl", [{"messages": turns}])
+    config = load(job_for("idefics3", "tuning=full", f"recipes.data.train={data}"))
+    (trained,) = prepare(config).train[0].sequences
+    ids, _ = ExportedModel(config, folder_of("idefics3")).encode_chat(turns[:1], [], {})
+    assert ids == trained.ids[: trained.loss_mask.argmax()].tolist()

@@ -69,13 +69,15 @@ class ExportedModel:
         self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.recipes.model.trust_remote_code)
         self.image_encoder = None
         self._template = None
-        if with_images:  # A full model does not need its base any more.
+        if with_images or source.config.model_type == "idefics3":  # Its text spells `<image>` out, as in training.
+            # A full model does not need its base any more.
             files = (source if is_adapter or not tuned else saved_model_source(config, folder)).tokenizer_files()
+            self._template = ChatTemplate(files.load(), self.tokenizer.chat_template, ImageTokens(files))
+        if with_images:
             self.image_encoder = ImageEncoder(self.network, lambda: files, "none", dtype, device)
             self.image_encoder.uses_cache = (
                 Optimization.IMAGE_CACHE not in config.recipes.training.disabled_optimizations
             )
-            self._template = ChatTemplate(files.load(), self.tokenizer.chat_template, ImageTokens(files))
 
     def encode_chat(self, turns: list[Turn], tools: list[Tool], variables: dict[str, Any]) -> EncodedPrompt:
         """Return a conversation's prompt tokens, and where its pictures are. Raises BadRecord, or Jinja's error."""
