@@ -109,7 +109,7 @@ def collecting(grpo, tmp_path, calls, monkeypatch):
         monkeypatch.setattr(sampler, "_create_generator", lambda *_: generator)
         data, schedule = SimpleNamespace(train=prompts, val=None), SimpleNamespace(total_steps=1)
         context = SimpleNamespace(config=config, mesh=mesh, data=data, schedule=schedule)
-        runner = SimpleNamespace(source=SimpleNamespace(stop_token_ids=list))
+        runner = SimpleNamespace(context=context, source=SimpleNamespace(stop_token_ids=list))
         rollouts = collector.RolloutCollector(context, runner, config.recipes.technique)
         return stack.enter_context(closing(rollouts)).collecting(prompts, [0, 1], 1, 3, None)
 

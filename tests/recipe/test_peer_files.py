@@ -215,6 +215,7 @@ AXOLOTL_SETS = {
     "eval_strategy: steps, eval_steps: 5, save_strategy: 'no'": {"training.val_steps": 5},
     "sample_packing: true, max_steps: 7, datasets: [{path: /fsx/chats.jsonl, type: completion, field: body}]": (
         {"technique.name": "pretrain", "training.max_steps": 7}
+        | {"technique.kl_data_ratio": None, "technique.kl_max_length": None}  # Only SFT has them.
         | {"data.columns.text": "body", "data.columns.messages": None}
     ),
     "wandb_project: bots, wandb_entity: acme, wandb_name: a, wandb_mode: offline, wandb_watch: all": {

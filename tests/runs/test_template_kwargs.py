@@ -40,7 +40,7 @@ def test_a_run_from_an_adapter_trains_and_saves_its_variables_unless_it_has_its_
     config = load([*LOCAL, f"recipes.model.adapter={adapter}", "+recipes.model.chat_template_kwargs.effort=high"])
     text = TokenizerFiles.of(config).load().decode(prepare(config).train[0].sequences[0].ids.tolist())
     assert text.startswith("dry high <|im_start|>")
-    export._write_tokenizer_files(config, export.ModelSource(config), project / "saved")
+    export._write_tokenizer_files(config, export.ModelSource(config), project / "saved", with_images=False)
     assert saved_template_kwargs(project / "saved") == {"tone": "dry", "effort": "high"}
 
 

@@ -19,6 +19,7 @@ def test_each_requirement_of_a_job_has_an_offline_wheel_or_is_asked_of_the_gpu_m
         "numpy",
         "pyarrow",
         "matplotlib",
+        "pillow",
         "psutil",
         "pyyaml",
         "rich",
