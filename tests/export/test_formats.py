@@ -132,12 +132,12 @@ def test_a_chained_run_keeps_the_system_prompt_unless_it_has_its_own(trained, ti
         config = load([*tiny_job, f"recipes.model.{key}={first}", *own])
         text = TokenizerFiles.of(config).load().decode(prepare(config).train[0].sequences[0].ids.tolist())
         assert text.startswith(f"<|im_start|>system\n{expected}<|im_end|>\n<|im_start|>user")
-        export._write_tokenizer_files(config, export.ModelSource(config), tmp_path / "saved")
+        export._write_tokenizer_files(config, export.ModelSource(config), tmp_path / "saved", with_images=False)
         assert prompt_of(tmp_path / "saved") == chatml(expected)
         assert expected in json.loads((tmp_path / "saved/tokenizer_config.json").read_text())["chat_template"]
 
     config = load([*tiny_job, f"recipes.model.{key}={first}", "recipes.data.inherit_system_prompt=false"])
     text = TokenizerFiles.of(config).load().decode(prepare(config).train[0].sequences[0].ids.tolist())
     assert text.startswith("<|im_start|>user")
-    export._write_tokenizer_files(config, export.ModelSource(config), tmp_path / "saved")
+    export._write_tokenizer_files(config, export.ModelSource(config), tmp_path / "saved", with_images=False)
     assert prompt_of(tmp_path / "saved").startswith("<|im_start|>user")
