@@ -6,6 +6,7 @@ text is tokenized with one image token for each, which then becomes the picture'
 
 import re
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -127,7 +128,14 @@ class ImageTokens:
 
     def moved(self, text: str, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
         """Return where spans of a text are in `with_tokens(text)`."""
-        return [(len(self.with_tokens(text[:start])), len(self.with_tokens(text[:end]))) for start, end in spans]
+        markers = list(MARKER.finditer(text))
+        ends = [marker.end() for marker in markers]
+        shortening = len(markers[0][0]) - len(self.processor.image_token) if markers else 0  # By each marker.
+
+        def move(position: int) -> int:
+            return position - shortening * bisect_right(ends, position)
+
+        return [(move(start), move(end)) for start, end in spans]
 
     def expand(self, text: str, sequence: MaskedIds) -> MaskedIds:
         """Replace each image token in the tokens of `with_tokens(text)`, or of its start.
