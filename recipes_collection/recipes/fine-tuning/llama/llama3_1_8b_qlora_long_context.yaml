@@ -9,7 +9,7 @@ defaults:
 instance_type: p5.4xlarge
 recipes:
   model:
-    rope_scaling: auto  # The model's own window is 131,072 tokens.
+    rope_scaling: {rope_type: auto}  # The model's own window is 131,072 tokens.
   data:
     max_length: 400000
   training:

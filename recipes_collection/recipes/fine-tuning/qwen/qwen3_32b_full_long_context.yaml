@@ -9,7 +9,7 @@ defaults:
 instance_type: p5.48xlarge
 recipes:
   model:
-    rope_scaling: auto  # The model's own window is 40,960 tokens.
+    rope_scaling: {rope_type: auto}  # The model's own window is 40,960 tokens.
   data:
     max_length: 131072
   training:
