@@ -30,9 +30,9 @@ UNRELATED_CHARACTERS = 6000
 # With top_k=1, both trainers sample the same completions, so their losses can be compared.
 _SAMPLING = ("on_policy=true", "divergence=reverse_kl", "max_new_tokens=32", "top_k=1")
 SPEED_WORKS = {
-    "off policy": Work("distill", "messages_gsm8k_chat.jsonl", 2 * BATCH, trl_micro_batch=2),
+    "off policy": Work("distill", "messages_gsm8k_chat.jsonl", 2 * BATCH, trl_micro_batch=1),
     "on policy": Work(
-        "distill", "gsm8k_train.jsonl", 2 * BATCH, 4, tuple(f"recipes.technique.{each}" for each in _SAMPLING)
+        "distill", "gsm8k_train.jsonl", 2 * BATCH, 1, tuple(f"recipes.technique.{each}" for each in _SAMPLING)
     ),
 }
 

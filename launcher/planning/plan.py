@@ -82,7 +82,9 @@ def _plan_on(config: Config, data: "DataProfile | None", here: Instance | None) 
     assessment = assess(config, data, here)
     if loads_a_model(config):
         _require_scalable_rope(config)
-        require_readable_weights(config.recipes.model.name_or_path, stored_config(config).get("quantization_config"))
+        if not assessment.job:  # The planner has no shape for such a model.
+            quantization = stored_config(config).get("quantization_config")
+            require_readable_weights(config.recipes.model.name_or_path, quantization)
         tied = assessment.job.shape.tied if assessment.job else bool(stored_config(config).get("tie_word_embeddings"))
         assessment = replace(assessment, vocabulary_problems=tuple(vocabulary_problems(config, tied=tied)))
     if assessment.is_comfortable or assessment.fits is None or assessment.tuning_problems:

@@ -6,6 +6,7 @@ import resource
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -241,6 +242,8 @@ class Mesh:
         """Return the highest peak of any rank: allocated memory on a GPU, resident memory on a CPU."""
         if self.device.type == "cuda":
             own = torch.cuda.max_memory_allocated() / 2**30
-        else:
-            own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+        elif sys.platform == "darwin":
+            own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
+        else:  # On Linux, `ru_maxrss` starts at that of the parent, which may be a large notebook.
+            own = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**20
         return float(self.all_gather(own).max())
