@@ -14,11 +14,11 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks.speed.clock import Clock
+from benchmarks.speed.trl_peer import use_our_initial_adapters
 from launcher.api import load
 from launcher.data.examples import TokenSequence
 from launcher.data.images.store import load_image
 from launcher.data.prepare import prepare
-from launcher.training.model.adapters import initial_lora_a
 
 
 def _row(sequence: TokenSequence, processor: Any) -> dict[str, Any]:
@@ -62,9 +62,7 @@ def main() -> None:
     )
     if trainer.data_collator([rows[0]])["input_ids"][0].tolist() != sequences[0].ids.tolist():
         sys.exit("TRL's tokens differ from Hyperlaunch's, so the comparison would not be fair.")
-    for name, weight in trainer.model.get_base_model().named_parameters():
-        if ".lora_A." in name:
-            weight.data.copy_(initial_lora_a(name.partition(".lora_A.")[0], weight.shape, recipe.run.seed))
+    use_our_initial_adapters(trainer.model, recipe.run.seed)
     trainer.train()
 
 

@@ -111,6 +111,13 @@ def _trainer(config: Any, settings: dict[str, Any]) -> Any:
     return trainer
 
 
+def use_our_initial_adapters(model: Any, seed: int) -> None:
+    """Give a PEFT model the adapters that Hyperlaunch starts from, so that the losses can be compared."""
+    for name, weight in model.get_base_model().named_parameters():
+        if ".lora_A." in name:
+            weight.data.copy_(initial_lora_a(name.partition(".lora_A.")[0], weight.shape, seed))
+
+
 def main() -> None:
     own, config = json.loads(sys.argv[1]), load(sys.argv[2:])
     recipe, micro_batch = config.recipes, own.pop("micro_batch")
@@ -120,9 +127,7 @@ def main() -> None:
     settings |= {"bf16": recipe.model.dtype == "bfloat16", "train_sampling_strategy": "sequential"}
     settings |= {"learning_rate": works.LEARNING_RATE, "lr_scheduler_type": "constant", "num_train_epochs": 1}
     trainer = _trainer(config, settings | {"logging_steps": 1, "save_strategy": "no", "report_to": "none"} | own)
-    for name, weight in trainer.model.get_base_model().named_parameters():
-        if ".lora_A." in name:
-            weight.data.copy_(initial_lora_a(name.partition(".lora_A.")[0], weight.shape, recipe.run.seed))
+    use_our_initial_adapters(trainer.model, recipe.run.seed)
     trainer.train()
 
 

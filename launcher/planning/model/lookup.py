@@ -10,6 +10,7 @@ from pathlib import Path
 
 from launcher.data.files.listing import OutOfReach
 from launcher.data.lookups import look_up
+from launcher.data.model.config import rope_type_of
 from launcher.data.model.s3 import local_model
 from launcher.data.model.weights import has_untied_head, weight_files
 from launcher.data.tokenization.tokenizer import TokenizerFiles
@@ -57,7 +58,7 @@ def _block(sublayers: list[Sublayer], skip_modules: Collection[str]) -> Block:
 def _has_dynamic_rope(text: HfConfig) -> bool:
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
     by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
-    return any(each.get("rope_type", each.get("type")) in ("dynamic", "longrope") for each in (rope, *by_layer_type))
+    return any(rope_type_of(each) in ("dynamic", "longrope") for each in (rope, *by_layer_type))
 
 
 def _shape(cfg: HfConfig) -> ModelShape:

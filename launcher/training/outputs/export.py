@@ -17,7 +17,6 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.data.model.adapter import system_prompt_of, template_kwargs_of, write_base_record
-from launcher.data.model.weights import tensor_shapes
 from launcher.data.prepare import load_chat_format
 from launcher.data.tokenization.tokenizer_export import save_tokenizer
 from launcher.recipe.schema import Config
@@ -317,7 +316,7 @@ def auto_class_name(config: Config, outputs: OutputFolder, folder: Path) -> str:
         return AutoModelForImageTextToText.__name__
     if (folder / "config.json").exists():
         return str(saved_model_source(config, folder).auto_class.__name__)
-    return str(ModelSource(config, trained=tensor_shapes(folder)).auto_class.__name__)
+    return str(ModelSource(config, folder).auto_class.__name__)
 
 
 def write_model_cards(config: Config, outputs: OutputFolder, step: int) -> None:

@@ -1,7 +1,6 @@
 """Sends one request to a judge: to an OpenAI-compatible endpoint, or through Bedrock's Converse API."""
 
 import base64
-import io
 import json
 import os
 import time
@@ -13,7 +12,7 @@ from urllib.request import getproxies, proxy_bypass
 import urllib3
 from urllib3 import BaseHTTPResponse
 
-from launcher.data.images.store import load_image
+from launcher.data.images.thumbnails import scaled_jpeg
 from launcher.recipe.schema.techniques.judge import BEDROCK, JUDGE_KEY, Judge
 from launcher.recipe.secrets import reveal
 from launcher.support.aws import aws_client
@@ -90,12 +89,7 @@ def _post(url: str, payload: dict[str, Any], headers: dict[str, str], timeout: f
 
 def _jpeg(digest: str) -> bytes:
     """Return a picture as the policy saw it, upright and in RGB, in a format that every API takes."""
-    image = load_image(digest)
-    image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
-    image.info.clear()  # Its metadata is not for the judge.
-    content = io.BytesIO()
-    image.save(content, "JPEG", quality=90)
-    return content.getvalue()
+    return scaled_jpeg(digest, _MAX_IMAGE_SIDE, quality=90)
 
 
 def _openai_content(prompt: JudgePrompt) -> str | list[dict[str, Any]]:
